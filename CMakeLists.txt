@@ -1,0 +1,36 @@
+cmake_minimum_required(VERSION 3.25)
+project(lfmtool VERSION 0.1.0 LANGUAGES CXX)
+
+option(LFMTOOL_TESTS "Build the tests and benchmarks" ON)
+option(LFMTOOL_WERROR "Treat compiler warnings as errors" OFF)
+
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "Build type" FORCE)
+endif()
+set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+
+find_package(PkgConfig REQUIRED)
+find_package(Threads REQUIRED)
+find_package(fmt REQUIRED)
+find_package(nlohmann_json REQUIRED)
+find_package(simdjson REQUIRED)
+pkg_check_modules(highway REQUIRED IMPORTED_TARGET libhwy)
+
+include(cmake/targets.cmake)
+
+# Each folder may use only those above it.
+foreach(folder quant formats lib/support lib/hub lib/text lib/model lib/check lib/plan lib/ledger lib/run lib/verify
+               lib/convert tools)
+  if(EXISTS ${PROJECT_SOURCE_DIR}/${folder}/CMakeLists.txt)
+    add_subdirectory(${folder})
+  endif()
+endforeach()
+
+if(LFMTOOL_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+endif()

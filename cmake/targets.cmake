@@ -1,0 +1,18 @@
+# Settings that every target of the project shares.
+function(lfm_configure target)
+  target_include_directories(${target} PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}>)
+  # Without contraction, float results are the same on every instruction set unless the code asks for a fused operation.
+  target_compile_options(${target} PRIVATE -Wall -Wextra -Wshadow -Wno-missing-field-initializers -ffp-contract=off
+                                           $<$<BOOL:${LFMTOOL_WERROR}>:-Werror>)
+  if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 13)
+    target_compile_options(${target} PRIVATE -Wno-restrict) # GCC 12 misreads std::string concatenation (bug 105329).
+  endif()
+endfunction()
+
+# lfm_library(NAME PUBLIC ... PRIVATE ...): the library lfm_NAME, from every source under the current folder.
+function(lfm_library name)
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
+  add_library(lfm_${name} STATIC ${sources})
+  lfm_configure(lfm_${name})
+  target_link_libraries(lfm_${name} ${ARGN})
+endfunction()

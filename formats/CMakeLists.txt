@@ -1,0 +1,1 @@
+lfm_library(formats PUBLIC fmt::fmt nlohmann_json::nlohmann_json PRIVATE simdjson::simdjson)

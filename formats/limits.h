@@ -1,0 +1,20 @@
+// Every limit on what a file may ask of us. Each lies well above any real model.
+#pragma once
+
+#include <cstdint>
+
+namespace lfm::limits {
+
+inline constexpr uint64_t kSafetensorsHeaderBytes = 100'000'000;  // The format's own limit.
+inline constexpr uint64_t kGgufHeaderBytes = 256 << 20;
+inline constexpr uint64_t kTextFileBytes = 256 << 20;
+inline constexpr uint64_t kTensors = 1 << 20;
+inline constexpr uint64_t kGgufKeys = 1 << 16;
+inline constexpr uint64_t kGgufArrayElements = 1 << 24;
+inline constexpr int kTensorRank = 8;
+inline constexpr int kJsonDepth = 128;
+inline constexpr int64_t kLayers = 4096;
+inline constexpr int64_t kExperts = 1 << 14;
+inline constexpr int64_t kDimension = 1 << 24;
+
+}  // namespace lfm::limits
