@@ -17,11 +17,14 @@ class MemorySource final : public ByteSource {
 
   const std::string& name() const override { return name_; }
   uint64_t size() const override { return content_.size(); }
-  Bytes mapped() const override { return std::as_bytes(std::span(content_)); }
+  Bytes mapped(uint64_t offset, uint64_t size) const override {
+    return std::as_bytes(std::span(content_)).subspan(offset, size);
+  }
 
   void read(uint64_t offset, MutableBytes out) const override {
-    if (offset > size() || out.size() > size() - offset) throw Error(name_, "the data is truncated", "Get a whole copy");
-    std::ranges::copy(mapped().subspan(offset, out.size()), out.begin());
+    if (offset > size() || out.size() > size() - offset)
+      throw Error(name_, "the data is truncated", "Get a whole copy");
+    std::ranges::copy(mapped(offset, out.size()), out.begin());
   }
 
  private:
@@ -52,7 +55,8 @@ void reject_lfs_pointer(const ByteSource& source, std::string_view head) {
 }
 
 bool FileSet::contains(std::string_view path) const {
-  return std::ranges::binary_search(list(), path, {}, [](const FileEntry& file) -> std::string_view { return file.path; });
+  return std::ranges::binary_search(list(), path, {},
+                                    [](const FileEntry& file) -> std::string_view { return file.path; });
 }
 
 }  // namespace lfm

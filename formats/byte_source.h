@@ -27,8 +27,8 @@ class ByteSource {
   /// Fills `out` or throws.
   virtual void read(uint64_t offset, MutableBytes out) const = 0;
 
-  /// The whole content, valid for as long as the source lives. Empty where the bytes are not local.
-  virtual Bytes mapped() const { return {}; }
+  /// A range inside the source, valid for as long as the source lives. Empty unless it is plain local bytes.
+  virtual Bytes mapped(uint64_t /*offset*/, uint64_t /*size*/) const { return {}; }
 };
 
 using SourcePtr = std::shared_ptr<const ByteSource>;

@@ -31,7 +31,8 @@ class GgufMetadata {
   using Entry = std::pair<std::string, GgufValue>;
 
   /// `where` names the file in messages.
-  explicit GgufMetadata(std::string where = {}) : where_(std::move(where)) {}
+  explicit GgufMetadata(std::string where) : where_(std::move(where)) {}
+  GgufMetadata() = default;
 
   const std::string& where() const { return where_; }
   const std::vector<Entry>& entries() const { return entries_; }

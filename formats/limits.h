@@ -12,6 +12,7 @@ inline constexpr uint64_t kTensors = 1 << 20;
 inline constexpr uint64_t kGgufKeys = 1 << 16;
 inline constexpr uint64_t kGgufArrayElements = 1 << 24;
 inline constexpr int kTensorRank = 8;
+inline constexpr int64_t kElements = int64_t{1} << 40;  // In one tensor, so that sums over a model cannot overflow.
 inline constexpr int kJsonDepth = 128;
 inline constexpr int64_t kLayers = 4096;
 inline constexpr int64_t kExperts = 1 << 14;

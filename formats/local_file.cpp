@@ -36,13 +36,14 @@ class LocalFile final : public ByteSource {
       const ssize_t count = pread(file_.get(), out.data(), out.size(), static_cast<off_t>(offset));
       if (count < 0 && errno == EINTR) continue;
       if (count < 0) throw system_error(name_, "cannot read the file");
-      if (count == 0) throw Error(name_, "the file was truncated while in use", "Wait until it is whole, then try again");
+      if (count == 0)
+        throw Error(name_, "the file was truncated while in use", "Wait until it is whole, then try again");
       offset += count;
       out = out.subspan(count);
     }
   }
 
-  Bytes mapped() const override {
+  Bytes mapped(uint64_t offset, uint64_t size) const override {
     if (size_ == 0) return {};
     const std::lock_guard lock(mutex_);
     if (mapping_ == nullptr) {
@@ -50,7 +51,7 @@ class LocalFile final : public ByteSource {
       if (address == MAP_FAILED) throw system_error(name_, "cannot map the file");
       mapping_ = address;
     }
-    return {static_cast<const std::byte*>(mapping_), size_};
+    return {static_cast<const std::byte*>(mapping_) + offset, size};
   }
 
  private:

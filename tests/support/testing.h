@@ -33,6 +33,7 @@ class TempDir {
 };
 
 /// Succeeds if `action` throws an `lfm::Error` whose message holds every one of `phrases`.
-::testing::AssertionResult refuses(const std::function<void()>& action, std::initializer_list<std::string_view> phrases);
+::testing::AssertionResult refuses(const std::function<void()>& action,
+                                   std::initializer_list<std::string_view> phrases);
 
 }  // namespace lfm::testing

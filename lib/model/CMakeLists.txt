@@ -1,0 +1,1 @@
+lfm_library(model PUBLIC lfm_formats lfm_hub lfm_text)

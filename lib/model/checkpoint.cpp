@@ -1,0 +1,211 @@
+#include "lib/model/checkpoint.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <cctype>
+#include <iterator>
+#include <map>
+
+#include "formats/gguf.h"
+#include "formats/safetensors.h"
+
+namespace lfm {
+namespace {
+
+constexpr const char* kSingleFile = "model.safetensors";
+constexpr const char* kIndexFile = "model.safetensors.index.json";
+constexpr uint64_t kSafetensorsPrefix = 256 << 10;
+constexpr uint64_t kSmallFile = 16 << 20;
+
+std::string lowercase(std::string text) {
+  for (char& letter : text) letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
+  return text;
+}
+
+/// The folder part of `path`, with its slash.
+std::string folder_of(const std::string& path) { return path.substr(0, path.rfind('/') + 1); }
+
+std::vector<FileEntry> gguf_models(const FileSet& files) {
+  std::map<std::string, std::optional<uint64_t>> sizes;
+  for (const FileEntry& file : files.list()) {
+    if (!file.path.ends_with(".gguf")) continue;
+    const std::optional<SplitName> split = SplitName::parse(file.path);
+    auto& size =
+        sizes.try_emplace(split ? SplitName{split->prefix, 1, split->count}.path() : file.path, 0).first->second;
+    size = size && file.size ? std::optional(*size + *file.size) : std::nullopt;
+  }
+  std::vector<FileEntry> models;
+  models.reserve(sizes.size());
+  for (const auto& [path, size] : sizes) models.push_back({path, size});
+  return models;
+}
+
+/// True if the name, without its part numbers, ends in the whole word `selector`: "Q4_K" does not pick "Q4_K_M".
+bool is_selected(const std::string& path, const std::string& selector) {
+  const std::optional<SplitName> split = SplitName::parse(path);
+  const std::string stem = "-" + lowercase(split ? split->prefix : path.substr(0, path.rfind('.')));
+  const std::string word = lowercase(selector);
+  return stem.size() > word.size() && stem.ends_with(word) &&
+         std::isalnum(static_cast<unsigned char>(stem[stem.size() - word.size() - 1])) == 0;
+}
+
+std::string pick_gguf(const Location& location) {
+  const std::vector<FileEntry> models = gguf_models(*location.files);
+  if (models.empty()) {
+    throw Error(location.files->name(),
+                location.selector.empty() ? fmt::format("there is no {}, shard index or GGUF file", kSingleFile)
+                                          : "there is no GGUF file to pick from",
+                "Give a model that was saved as safetensors or GGUF");
+  }
+  std::vector<FileEntry> matches;
+  std::ranges::copy_if(models, std::back_inserter(matches), [&](const FileEntry& model) {
+    return lowercase(model.path).find("mmproj") == std::string::npos &&
+           (location.selector.empty() || is_selected(model.path, location.selector));
+  });
+  if (matches.size() == 1) return matches.front().path;
+  if (matches.empty() && !location.selector.empty()) {
+    throw Error(location.files->name(), "no GGUF file is named " + location.selector,
+                "Run `lfmtool inspect` without it to list the files");
+  }
+  throw SeveralModels(location.files->name(), matches.empty() ? models : matches);
+}
+
+void append(Checkpoint& checkpoint, SourcePtr file, std::vector<Tensor> tensors) {
+  checkpoint.weight_files.push_back(std::move(file));
+  std::ranges::move(tensors, std::back_inserter(checkpoint.tensors));
+}
+
+/// Opens each of `paths` and hands it to `read`. Failures become findings.
+void read_parts(const FileSet& files, const std::vector<std::string>& paths, Findings& findings,
+                const std::function<void(size_t part, const SourcePtr&)>& read) {
+  for (size_t i = 0; i < paths.size(); ++i) {
+    const bool listable = !files.list().empty() && paths[i].find('/') == std::string::npos;
+    if (listable && !files.contains(paths[i])) {
+      findings.add("missing-shard", Severity::Error, files.name(), "the shard " + paths[i] + " is missing",
+                   "Download it again");
+    } else {
+      findings.attempt("damaged-file", [&] { read(i, files.open(paths[i])); });
+    }
+  }
+}
+
+void prefetch(const FileSet& files, const std::vector<std::string>& paths, std::vector<FileSet::Prefix> prefixes = {}) {
+  for (const std::string& path : paths) prefixes.push_back({path, kSafetensorsPrefix});
+  files.prefetch(prefixes);
+}
+
+void open_gguf(Checkpoint& checkpoint, const std::string& path, Findings& findings) {
+  const FileSet& files = *checkpoint.location.files;
+  std::vector<std::string> paths = {path};
+  if (const std::optional<SplitName> split = SplitName::parse(path); split && split->count > 1) {
+    paths.clear();
+    for (int part = 1; part <= split->count; ++part)
+      paths.push_back(SplitName{split->prefix, part, split->count}.path());
+  }
+  checkpoint.container = Container::Gguf;
+  checkpoint.asset = [](const std::string&) { return std::nullopt; };
+  prefetch(files, paths);
+  read_parts(files, paths, findings, [&](size_t part, const SourcePtr& source) {
+    GgufFile file = read_gguf(source);
+    const int64_t count = std::max<int64_t>(file.metadata.integer("split.count").value_or(1), 1);
+    const int64_t index = file.metadata.integer("split.no").value_or(0);
+    if (count != std::ssize(paths) || index != static_cast<int64_t>(part)) {
+      throw Error(source->name(), fmt::format("this is part {} of {}, which its name does not say", index + 1, count),
+                  "Give the parts back their names, such as model-00001-of-00003.gguf");
+    }
+    if (part == 0) {
+      checkpoint.where = source->name();
+      checkpoint.metadata = std::move(file.metadata);
+    }
+    append(checkpoint, source, std::move(file.tensors));
+  });
+  const int64_t found = std::ssize(checkpoint.tensors);
+  if (!findings.first_error() && checkpoint.metadata.integer("split.tensors.count").value_or(found) != found) {
+    findings.add("mixed-parts", Severity::Error, checkpoint.where, "the parts do not hold the tensors of one model",
+                 "Download all parts again");
+  }
+}
+
+/// As transformers chooses: the single file if there is one, otherwise what the index names.
+std::vector<std::string> safetensors_paths(const FileSet& files, Findings& findings) {
+  std::vector<std::string> paths, present;
+  for (const FileEntry& file : files.list()) {
+    if (file.path.ends_with(".safetensors") && folder_of(file.path).empty()) present.push_back(file.path);
+  }
+  const std::vector<FileSet::Prefix> config(files.contains("config.json") ? 1 : 0, {"config.json", kSmallFile});
+  if (files.contains(kSingleFile)) {
+    paths = {kSingleFile};
+    prefetch(files, paths, config);
+    if (files.contains(kIndexFile)) {
+      findings.add("stale-index", Severity::Warning, files.name(),
+                   fmt::format("{} is ignored, because {} exists", kIndexFile, kSingleFile),
+                   "Delete whichever is left from an earlier save");
+    }
+  } else {
+    // The shards' names are a safe guess, which saves the round trip of waiting for the index.
+    std::vector<FileSet::Prefix> small = config;
+    small.push_back({kIndexFile, kSmallFile});
+    std::ranges::copy_if(present, std::back_inserter(paths),
+                         [](const auto& path) { return path.starts_with("model"); });
+    prefetch(files, paths, small);
+    paths = read_shard_index(*files.open(kIndexFile));
+  }
+  for (const std::string& path : present) {
+    if (std::ranges::binary_search(paths, path)) continue;
+    findings.add("stray-weights", Severity::Note, files.name(), path + " is not part of the model and is ignored",
+                 "Delete it if it is a leftover");
+  }
+  return paths;
+}
+
+void open_safetensors(Checkpoint& checkpoint, const std::vector<std::string>& paths, Findings& findings) {
+  const std::shared_ptr<const FileSet> files = checkpoint.location.files;
+  checkpoint.asset = [files, folder = folder_of(checkpoint.location.file)](const std::string& name) {
+    return files->contains(folder + name) ? std::optional(read_all(*files->open(folder + name))) : std::nullopt;
+  };
+  read_parts(*files, paths, findings, [&](size_t /*part*/, const SourcePtr& source) {
+    append(checkpoint, source, read_safetensors(source).tensors);
+  });
+}
+
+}  // namespace
+
+SeveralModels::SeveralModels(const std::string& where, std::vector<FileEntry> found)
+    : Error(where, fmt::format("there are {} GGUF models, such as {}", found.size(), found.front().path),
+            "Name one file, or add its type as in owner/repo:Q4_K_M"),
+      models(std::move(found)) {}
+
+Checkpoint open_checkpoint(const Location& location, Findings& findings) {
+  const FileSet& files = *location.files;
+  Checkpoint checkpoint{.location = location, .where = files.name()};
+  const std::string& file = location.file;
+  if (file.empty() && location.selector.empty() && (files.contains(kSingleFile) || files.contains(kIndexFile))) {
+    open_safetensors(checkpoint, safetensors_paths(files, findings), findings);
+  } else if (file.empty()) {
+    open_gguf(checkpoint, pick_gguf(location), findings);
+  } else if (file.ends_with(".index.json")) {
+    std::vector<std::string> paths = read_shard_index(*files.open(file));
+    for (std::string& path : paths) path.insert(0, folder_of(file));
+    prefetch(files, paths);
+    open_safetensors(checkpoint, paths, findings);
+  } else if (file.ends_with(".gguf") || (!file.ends_with(".safetensors") && is_gguf(*files.open(file)))) {
+    open_gguf(checkpoint, file, findings);
+  } else {
+    prefetch(files, {file});
+    open_safetensors(checkpoint, {file}, findings);
+  }
+  if (checkpoint.weight_files.size() > 1) {
+    findings.attempt("duplicate-tensor", [&] { require_unique_names(checkpoint.tensors, checkpoint.where); });
+  }
+  return checkpoint;
+}
+
+Checkpoint open_checkpoint(const std::string& source) {
+  Findings findings;
+  Checkpoint checkpoint = open_checkpoint(locate(source), findings);
+  findings.throw_first_error();
+  return checkpoint;
+}
+
+}  // namespace lfm

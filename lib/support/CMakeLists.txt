@@ -1,0 +1,1 @@
+lfm_library(support PUBLIC Threads::Threads)

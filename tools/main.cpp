@@ -1,0 +1,94 @@
+#include <fmt/core.h>
+
+#include <CLI/CLI.hpp>
+#include <algorithm>
+#include <cmath>
+#include <csignal>
+
+#include "formats/error.h"
+#include "lib/support/progress.h"
+#include "tools/command.h"
+#include "tools/terminal.h"
+
+namespace lfm::cli {
+
+std::vector<CommandEntry>& commands() {
+  static std::vector<CommandEntry> entries;
+  return entries;
+}
+
+namespace {
+
+constexpr int kCannotBeDone = 2;
+
+std::string check_not_negative(const std::string& text) {
+  const double value = std::strtod(text.c_str(), nullptr);
+  return value >= 0 && std::isfinite(value) ? "" : text + " is not a number of zero or more";
+}
+
+struct Declare {
+  CLI::App& app;
+  const Argument& argument;
+
+  void operator()(bool* flag) const { app.add_flag(argument.name, *flag, argument.help); }
+
+  template <class T>
+  void operator()(T* target) const {
+    CLI::Option* option = app.add_option(argument.name, *target, argument.help);
+    if (argument.name.starts_with('-')) {
+      option->allow_extra_args(false);
+    } else {
+      option->required();
+    }
+    if constexpr (std::is_assignable_v<T&, double> && !std::is_same_v<T, std::string>)
+      option->check(check_not_negative);
+  }
+};
+
+int run(int argc, char** argv) {
+  CLI::App app("Inspect, convert, verify and run language models.", "lfmtool");
+  app.set_version_flag("--version", LFM_VERSION);
+  app.require_subcommand(1);
+  Common common;
+  std::string device = "auto";
+  std::ranges::sort(commands(), {}, &CommandEntry::name);
+  for (const CommandEntry& entry : commands()) {
+    CLI::App& sub = *app.add_subcommand(entry.name, entry.summary);
+    for (const Argument& argument : entry.command->arguments()) std::visit(Declare{sub, argument}, argument.target);
+    sub.add_flag("--json", common.json, "Print the result as JSON");
+    sub.add_flag("--quiet", common.quiet, "Print no progress or notes");
+    sub.add_option("--threads", common.threads, "Threads to use (default: every available CPU)")
+        ->check(CLI::Range(1, 1024));
+    sub.add_option("--device", device, "Where to compute")->check(CLI::IsMember({"auto", "cpu", "cuda"}));
+  }
+  try {
+    app.parse(argc, argv);
+  } catch (const CLI::ParseError& error) {
+    if (error.get_exit_code() == 0) return app.exit(error);
+    throw Error("command line", error.what(), "See `lfmtool --help` or `lfmtool COMMAND --help`");
+  }
+  if (device == "cuda") throw Error("--device cuda", "this build has no CUDA backend", "Use --device cpu");
+  const auto chosen = std::ranges::find(commands(), app.get_subcommands().front()->get_name(), &CommandEntry::name);
+  const Outcome outcome = chosen->command->run(common);
+  flush_output();
+  return static_cast<int>(outcome);
+}
+
+}  // namespace
+}  // namespace lfm::cli
+
+int main(int argc, char** argv) {
+  using namespace lfm::cli;
+  std::signal(SIGXFSZ, SIG_IGN);  // A file size limit then fails the write, which has a message.
+  try {
+    return run(argc, argv);
+  } catch (const lfm::Cancelled&) {
+    print_error("interrupted");
+    return 128 + SIGINT;
+  } catch (const std::bad_alloc&) {
+    print_error("out of memory. Free some, or use a smaller model or context.");
+  } catch (const std::exception& error) {
+    print_error(error.what());
+  }
+  return kCannotBeDone;
+}
