@@ -17,5 +17,12 @@ inline constexpr int kJsonDepth = 128;
 inline constexpr int64_t kLayers = 4096;
 inline constexpr int64_t kExperts = 1 << 14;
 inline constexpr int64_t kDimension = 1 << 24;
+inline constexpr int64_t kVocabularyTokens = 1 << 22;
+inline constexpr uint64_t kSplitPatterns = 32;
+inline constexpr uint32_t kSplitSteps = 1 << 28;      // For one match of a split pattern.
+inline constexpr uint64_t kTemplateBytes = 64 << 20;  // For the output of a chat template, and for each of its values.
+inline constexpr uint64_t kTemplateSteps = 10'000'000;
+inline constexpr int kTemplateNesting = 256;  // Of its syntax, and of its values.
+inline constexpr int kTemplateCallDepth = 1024;
 
 }  // namespace lfm::limits

@@ -31,6 +31,9 @@ class Tokenizer {
   bool is_stop(TokenId id) const;
   bool is_control(TokenId id) const;
 
+  /// Whether any text gets other ids when `ignore_merges` is flipped: whether merges miss a token that can be a piece.
+  bool depends_on_ignore_merges() const;
+
  private:
   struct Tables;
   std::shared_ptr<const Tables> tables_;

@@ -36,7 +36,7 @@ struct Vocabulary {
   std::vector<TokenType> types;
   /// "left right", in rank order.
   std::vector<std::string> merges;
-  /// Only for added tokens with a rule that can change a result.
+  /// Only for added tokens that set any.
   std::map<TokenId, AddedTokenRules> added_rules;
   /// Regular expressions. Each in turn cuts the text into its matches and the gaps between them.
   std::vector<std::string> split;

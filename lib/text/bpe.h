@@ -1,0 +1,62 @@
+// Byte-pair encoding of one piece of text, over the byte-level alphabet.
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "lib/text/vocabulary.h"
+
+namespace lfm {
+
+/// The bytes that a token in the byte-level alphabet stands for.
+std::string bytes_of_token(std::string_view spelling);
+
+class Bpe {
+ public:
+  /// Buffers that one thread reuses from piece to piece.
+  struct Scratch {
+    struct Symbol {
+      TokenId id;
+      int32_t previous, next;
+    };
+    std::string spelling;
+    std::vector<Symbol> symbols;
+    std::vector<uint64_t> queue;
+  };
+
+  /// Keeps a reference to `vocabulary`. Refuses repeated tokens, and merges of tokens that do not exist.
+  explicit Bpe(const Vocabulary& vocabulary);
+
+  /// Appends the ids of `piece`.
+  void encode(std::string_view piece, Scratch& scratch, std::vector<TokenId>& ids) const;
+  /// The same by merges alone, whatever `ignore_merges` says.
+  void merge(std::string_view piece, Scratch& scratch, std::vector<TokenId>& ids) const;
+
+ private:
+  static constexpr TokenId kNone = -1;
+  struct TokenSlot {
+    uint32_t hash = 0;
+    TokenId id = kNone;
+  };
+  struct MergeSlot {
+    TokenId left = kNone, right = kNone, result = kNone;
+    uint32_t rank = 0;
+  };
+
+  // Both tables use open addressing. These give the slot that holds the key, or the empty one where it belongs.
+  size_t token_slot(std::string_view spelling, uint32_t hash) const;
+  size_t merge_slot(TokenId left, TokenId right) const;
+  TokenId find(std::string_view spelling) const;
+
+  const Vocabulary& vocabulary_;
+  std::vector<TokenSlot> tokens_;
+  std::vector<MergeSlot> merges_;
+  std::array<TokenId, 256> byte_ids_{};
+  /// Tokens that merges were seen to build from their own bytes. Most pieces are one of these, and cost one look-up.
+  mutable std::vector<std::atomic<bool>> reachable_;
+};
+
+}  // namespace lfm

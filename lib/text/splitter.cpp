@@ -1,0 +1,78 @@
+#include "lib/text/splitter.h"
+
+#define PCRE2_CODE_UNIT_WIDTH 8
+#include <pcre2.h>
+
+#include "formats/error.h"
+#include "formats/limits.h"
+
+namespace lfm {
+namespace {
+
+PCRE2_SPTR units(std::string_view text) { return reinterpret_cast<PCRE2_SPTR>(text.data()); }
+
+Error pattern_error(const std::string& where, int code) {
+  PCRE2_UCHAR message[256];
+  pcre2_get_error_message(code, message, sizeof message);
+  return {where, std::string("the tokenizer's split pattern fails: ") + reinterpret_cast<const char*>(message),
+          "Use the model's original tokenizer.json"};
+}
+
+/// PCRE2's `\s` also matches U+180E, which `tokenizers` does not count as a space.
+std::string with_unicode_spaces(std::string_view pattern) {
+  std::string out;
+  for (size_t i = 0; i < pattern.size();) {
+    const std::string_view item = pattern.substr(i, pattern[i] == '\\' ? 2 : 1);
+    out += item == "\\s" ? "\\p{White_Space}" : item == "\\S" ? "\\P{White_Space}" : item;
+    i += item.size();
+  }
+  return out;
+}
+
+}  // namespace
+
+struct Splitter::Scratch {
+  std::unique_ptr<pcre2_match_data, void (*)(pcre2_match_data*)> match{pcre2_match_data_create(1, nullptr),
+                                                                       pcre2_match_data_free};
+  std::unique_ptr<pcre2_match_context, void (*)(pcre2_match_context*)> context{pcre2_match_context_create(nullptr),
+                                                                               pcre2_match_context_free};
+};
+
+Splitter::Splitter(const std::vector<std::string>& patterns, std::string where) : where_(std::move(where)) {
+  for (const std::string& original : patterns) {
+    const std::string pattern = with_unicode_spaces(original);
+    int error = 0;
+    PCRE2_SIZE offset = 0;
+    constexpr uint32_t kOptions = PCRE2_UTF | PCRE2_UCP | PCRE2_MULTILINE | PCRE2_NEVER_BACKSLASH_C;
+    pcre2_code* code = pcre2_compile(units(pattern), pattern.size(), kOptions, &error, &offset, nullptr);
+    if (code == nullptr) throw pattern_error(where_, error);
+    patterns_.emplace_back(code, pcre2_code_free);
+    pcre2_jit_compile(code, PCRE2_JIT_COMPLETE);
+  }
+}
+
+void Splitter::split(std::string_view text, const Visitor& visit) const {
+  Scratch scratch;
+  pcre2_set_match_limit(scratch.context.get(), limits::kSplitSteps);
+  split_from(0, text, scratch, visit);
+}
+
+void Splitter::split_from(size_t level, std::string_view text, Scratch& scratch, const Visitor& visit) const {
+  if (text.empty()) return;
+  if (level == patterns_.size()) return visit(text);
+  const PCRE2_SIZE* found = pcre2_get_ovector_pointer(scratch.match.get());
+  size_t at = 0;
+  while (at < text.size()) {
+    const int status = pcre2_match(patterns_[level].get(), units(text), text.size(), at,
+                                   PCRE2_NO_UTF_CHECK | PCRE2_NOTEMPTY, scratch.match.get(), scratch.context.get());
+    if (status == PCRE2_ERROR_NOMATCH) break;
+    if (status < 0) throw pattern_error(where_, status);
+    const size_t begin = found[0], end = found[1];
+    split_from(level + 1, text.substr(at, begin - at), scratch, visit);
+    split_from(level + 1, text.substr(begin, end - begin), scratch, visit);
+    at = end;
+  }
+  split_from(level + 1, text.substr(at), scratch, visit);
+}
+
+}  // namespace lfm

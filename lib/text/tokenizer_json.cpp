@@ -1,0 +1,229 @@
+#include "lib/text/tokenizer_json.h"
+
+#include <fmt/core.h>
+#include <simdjson.h>
+
+#include <algorithm>
+
+#include "formats/error.h"
+#include "formats/json.h"
+#include "formats/limits.h"
+#include "lib/text/splitter.h"
+
+namespace lfm {
+namespace {
+
+using Element = simdjson::dom::element;
+using Array = simdjson::dom::array;
+
+const char* const kMend = "Mend the file or download it again";
+
+[[noreturn]] void unsupported(const Vocabulary& vocabulary, const std::string& what) {
+  throw Error(vocabulary.where, what + " is not supported", "Use a model with a byte-level BPE tokenizer");
+}
+
+/// Null counts as absent.
+std::optional<Element> member(Element object, std::string_view key) {
+  Element value;
+  if (object[key].get(value) != simdjson::SUCCESS || value.is_null()) return std::nullopt;
+  return value;
+}
+
+bool flag(Element object, std::string_view key, bool otherwise = false) {
+  const auto value = member(object, key);
+  return value ? bool(*value) : otherwise;
+}
+
+std::string_view text_of(Element object, std::string_view key) {
+  const auto value = member(object, key);
+  return value ? std::string_view(*value) : std::string_view();
+}
+
+void flatten(Element step, std::string_view list_key, std::vector<Element>& steps) {
+  if (text_of(step, "type") != "Sequence") return steps.push_back(step);
+  for (const Element inner : Array(step[list_key])) flatten(inner, list_key, steps);
+}
+
+/// The steps of one stage of the pipeline, with sequences opened.
+std::vector<Element> steps_of(Element root, std::string_view stage, std::string_view list_key) {
+  std::vector<Element> steps;
+  if (const auto step = member(root, stage)) flatten(*step, list_key, steps);
+  return steps;
+}
+
+void place_token(Vocabulary& vocabulary, int64_t id, std::string_view text, TokenType type) {
+  if (id < 0 || id >= limits::kVocabularyTokens) {
+    throw Error(vocabulary.where, fmt::format("the token \"{}\" has the impossible id {}", text, id), kMend);
+  }
+  if (id >= std::ssize(vocabulary.tokens)) {
+    vocabulary.tokens.resize(id + 1);
+    vocabulary.types.resize(id + 1, TokenType::kUnused);
+  }
+  if (vocabulary.types[id] != TokenType::kUnused && vocabulary.tokens[id] != text) {
+    throw Error(vocabulary.where,
+                fmt::format(R"(the tokens "{}" and "{}" share the id {})", vocabulary.tokens[id], text, id), kMend);
+  }
+  vocabulary.tokens[id] = text;
+  vocabulary.types[id] = type;
+}
+
+void name_placeholders(Vocabulary& vocabulary, size_t from) {
+  for (size_t id = from; id < vocabulary.tokens.size(); ++id) {
+    if (vocabulary.types[id] == TokenType::kUnused) vocabulary.tokens[id] = placeholder_token(static_cast<int64_t>(id));
+  }
+}
+
+void check_model_kind(Element model, const Vocabulary& vocabulary) {
+  const std::string_view kind = text_of(model, "type");
+  if (kind != "BPE" && !(kind.empty() && member(model, "merges"))) {
+    unsupported(vocabulary, fmt::format("the tokenizer kind \"{}\"", kind));
+  }
+  if (flag(model, "byte_fallback")) unsupported(vocabulary, "SentencePiece-style BPE (byte_fallback)");
+  if (const auto rate = member(model, "dropout"); rate && double(*rate) != 0) unsupported(vocabulary, "BPE dropout");
+  for (const char* key : {"continuing_subword_prefix", "end_of_word_suffix"}) {
+    if (!text_of(model, key).empty()) unsupported(vocabulary, fmt::format("BPE with {}", key));
+  }
+}
+
+void read_model(Element model, Vocabulary& vocabulary) {
+  vocabulary.ignore_merges = flag(model, "ignore_merges");
+  const simdjson::dom::object tokens = model["vocab"];
+  vocabulary.tokens.reserve(tokens.size());
+  for (const auto entry : tokens) place_token(vocabulary, int64_t(entry.value), entry.key, TokenType::kNormal);
+  name_placeholders(vocabulary, 0);
+
+  const Array merges = model["merges"];
+  vocabulary.merges.reserve(merges.size());
+  for (const Element rule : merges) {
+    std::string& text = vocabulary.merges.emplace_back(std::string_view(rule.is_string() ? rule : Element(rule.at(0))));
+    if (!rule.is_string()) text.append(" ").append(std::string_view(rule.at(1)));
+  }
+}
+
+void read_normalizer(Element root, Vocabulary& vocabulary) {
+  for (const Element step : steps_of(root, "normalizer", "normalizers")) {
+    const std::string_view type = text_of(step, "type");
+    if (type != "NFC") unsupported(vocabulary, fmt::format("the normalizer \"{}\"", type));
+    vocabulary.nfc = true;
+  }
+}
+
+void read_pre_tokenizer(Element root, Vocabulary& vocabulary) {
+  using namespace split_patterns;
+  bool byte_level = false;
+  for (const Element step : steps_of(root, "pre_tokenizer", "pretokenizers")) {
+    const std::string_view type = text_of(step, "type");
+    if (byte_level) unsupported(vocabulary, fmt::format("the pre-tokenizer \"{}\" after ByteLevel", type));
+    if (type == "ByteLevel") {
+      byte_level = true;
+      if (flag(step, "add_prefix_space")) unsupported(vocabulary, "ByteLevel with add_prefix_space");
+      if (flag(step, "use_regex", true)) vocabulary.split.emplace_back(kGpt2);
+    } else if (type == "Digits") {
+      vocabulary.split.emplace_back(flag(step, "individual_digits") ? kEachDigit : kDigitRuns);
+    } else if (type == "Split") {
+      const std::string_view pattern = text_of(step["pattern"], "Regex");
+      if (pattern.empty() || text_of(step, "behavior") != "Isolated" || flag(step, "invert")) {
+        unsupported(vocabulary, "a Split pre-tokenizer that does not isolate the matches of a Regex");
+      }
+      vocabulary.split.emplace_back(pattern == kLlama3Respelt ? kLlama3 : pattern);
+    } else {
+      unsupported(vocabulary, fmt::format("the pre-tokenizer \"{}\"", type));
+    }
+  }
+  if (!byte_level) unsupported(vocabulary, "BPE without a ByteLevel pre-tokenizer");
+  if (vocabulary.split.size() > limits::kSplitPatterns) unsupported(vocabulary, "such a long chain of pre-tokenizers");
+}
+
+void read_post_processor(Element root, Vocabulary& vocabulary) {
+  for (const Element step : steps_of(root, "post_processor", "processors")) {
+    const std::string_view type = text_of(step, "type");
+    if (type == "ByteLevel") continue;  // It only adjusts offsets.
+    if (type != "TemplateProcessing") unsupported(vocabulary, fmt::format("the post-processor \"{}\"", type));
+    int texts = 0;
+    for (const Element item : Array(step["single"])) {
+      const auto special = member(item, "SpecialToken");
+      if (!special) {
+        ++texts;
+        continue;
+      }
+      for (const Element number : Array(step["special_tokens"][text_of(*special, "id")]["ids"])) {
+        const auto id = int64_t(number);
+        if (id < 0 || id >= std::ssize(vocabulary.tokens)) {
+          throw Error(vocabulary.where, fmt::format("the post-processor adds the id {}, which has no token", id),
+                      kMend);
+        }
+        std::optional<TokenId>& slot = texts == 0 ? vocabulary.bos : vocabulary.eos;
+        if (slot) unsupported(vocabulary, "a post-processor that adds several tokens at one end");
+        slot = static_cast<TokenId>(id);
+      }
+    }
+    if (texts != 1) unsupported(vocabulary, "a post-processor that drops or repeats the text");
+  }
+  vocabulary.add_bos = vocabulary.bos.has_value();
+  vocabulary.add_eos = vocabulary.eos.has_value();
+}
+
+/// Many tokenizers forget to mark their markers as special. llama.cpp's converter mends that by the same spellings.
+bool looks_like_control(std::string_view text) {
+  const auto between = [&](std::string_view open, std::string_view close) {
+    return text.starts_with(open) && text.ends_with(close);
+  };
+  return between("<|", "|>") || between("<｜", "｜>") || between("<unused", ">") || text == "<pad>" ||
+         text == "<mask>" || text == "<2mass>" || text == "[@BOS@]";
+}
+
+}  // namespace
+
+std::string placeholder_token(int64_t id) { return fmt::format("[PAD{}]", id); }
+
+void add_token(Vocabulary& vocabulary, int64_t id, std::string_view text, bool special, const AddedTokenRules& rules) {
+  const size_t before = vocabulary.tokens.size();
+  place_token(vocabulary, id, text,
+              special || looks_like_control(text) ? TokenType::kControl : TokenType::kUserDefined);
+  name_placeholders(vocabulary, before);
+  if (rules != AddedTokenRules()) vocabulary.added_rules[static_cast<TokenId>(id)] = rules;
+}
+
+Vocabulary parse_tokenizer_json(std::string_view text, const std::string& where) {
+  if (text.starts_with("version https://git-lfs")) {
+    throw Error(where, "this is a Git LFS pointer, not the tokenizer", "Run `git lfs pull`");
+  }
+  Vocabulary vocabulary;
+  vocabulary.where = where;
+  const char* section = "JSON";
+  try {
+    simdjson::dom::parser parser;
+    text = without_bom(text);
+    const Element root = parser.parse(text.data(), text.size());
+    section = "model";
+    const Element model = root["model"];
+    check_model_kind(model, vocabulary);
+    read_model(model, vocabulary);
+    section = "normalizer";
+    read_normalizer(root, vocabulary);
+    section = "pre_tokenizer";
+    read_pre_tokenizer(root, vocabulary);
+    section = "added_tokens";
+    if (const auto added = member(root, "added_tokens")) {
+      for (const Element token : Array(*added)) {
+        const auto id = int64_t(token["id"]);
+        if (id > std::ssize(vocabulary.tokens)) {
+          vocabulary.notes.push_back(fmt::format(
+              "tokenizer.json skips ids before the added token {}, so `tokenizers` numbers it differently", id));
+        }
+        add_token(
+            vocabulary, id, token["content"], flag(token, "special"),
+            {flag(token, "lstrip"), flag(token, "rstrip"), flag(token, "single_word"), flag(token, "normalized")});
+      }
+    }
+    section = "post_processor";
+    read_post_processor(root, vocabulary);
+  } catch (const simdjson::simdjson_error& error) {
+    std::string_view reason = error.what();
+    if (reason.ends_with('.')) reason.remove_suffix(1);
+    throw Error(where, fmt::format("the tokenizer's {} is not valid ({})", section, reason), kMend);
+  }
+  return vocabulary;
+}
+
+}  // namespace lfm

@@ -1,0 +1,20 @@
+// Reads `tokenizer.json`, the file of the `tokenizers` library.
+#pragma once
+
+#include <string>
+#include <string_view>
+
+#include "lib/text/vocabulary.h"
+
+namespace lfm {
+
+/// Fills what that file decides: tokens, merges, splitting, and the BOS and EOS that the post-processor adds.
+Vocabulary parse_tokenizer_json(std::string_view text, const std::string& where);
+
+/// Puts an added token at `id`, with placeholders for any ids skipped. Refuses an id that holds another token.
+void add_token(Vocabulary& vocabulary, int64_t id, std::string_view text, bool special, const AddedTokenRules& rules);
+
+/// The name of an id that has no token.
+std::string placeholder_token(int64_t id);
+
+}  // namespace lfm
