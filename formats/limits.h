@@ -11,6 +11,7 @@ inline constexpr uint64_t kTextFileBytes = 256 << 20;
 inline constexpr uint64_t kTensors = 1 << 20;
 inline constexpr uint64_t kGgufKeys = 1 << 16;
 inline constexpr uint64_t kGgufArrayElements = 1 << 24;
+inline constexpr uint64_t kFrameBytes = 64 << 20;  // One compressed piece of a bundle, decompressed.
 inline constexpr int kTensorRank = 8;
 inline constexpr int64_t kElements = int64_t{1} << 40;  // In one tensor, so that sums over a model cannot overflow.
 inline constexpr int kJsonDepth = 128;

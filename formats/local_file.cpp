@@ -16,8 +16,8 @@ namespace {
 class LocalFile final : public ByteSource {
  public:
   // Without O_NONBLOCK, opening a named pipe would wait for a writer.
-  explicit LocalFile(const std::filesystem::path& path)
-      : name_(path), file_(::open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK)) {
+  LocalFile(const std::filesystem::path& path, std::string name)
+      : name_(std::move(name)), file_(::open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK)) {
     struct stat status {};
     if (!file_ || fstat(file_.get(), &status) != 0) throw system_error(name_, "cannot open the file");
     if (!S_ISREG(status.st_mode)) throw Error(name_, "this is not a regular file", "Check the path");
@@ -94,7 +94,9 @@ Descriptor::~Descriptor() {
   if (value_ >= 0) close(value_);
 }
 
-SourcePtr open_local_file(const std::filesystem::path& path) { return std::make_shared<LocalFile>(path); }
+SourcePtr open_local_file(const std::filesystem::path& path, const std::string& name) {
+  return std::make_shared<LocalFile>(path, name.empty() ? path.string() : name);
+}
 
 std::shared_ptr<const FileSet> open_local_folder(const std::filesystem::path& folder) {
   return std::make_shared<LocalFolder>(folder);

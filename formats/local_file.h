@@ -27,7 +27,8 @@ class Descriptor {
 };
 
 /// `read` uses `pread`, so that streaming a file adds nothing to resident memory. `mapped` maps it on first use.
-SourcePtr open_local_file(const std::filesystem::path& path);
+/// Messages use `name` if it is given.
+SourcePtr open_local_file(const std::filesystem::path& path, const std::string& name = {});
 
 /// The files directly inside `folder`, links followed.
 std::shared_ptr<const FileSet> open_local_folder(const std::filesystem::path& folder);

@@ -8,6 +8,7 @@
 #include <map>
 
 #include "formats/gguf.h"
+#include "formats/limits.h"
 #include "formats/safetensors.h"
 
 namespace lfm {
@@ -159,13 +160,38 @@ std::vector<std::string> safetensors_paths(const FileSet& files, Findings& findi
   return paths;
 }
 
+void open_bundle(Checkpoint& checkpoint, Bundle read) {
+  const auto bundle = checkpoint.bundle = std::make_shared<const Bundle>(std::move(read));
+  checkpoint.container = Container::Bundle;
+  checkpoint.where = bundle->file->name();
+  checkpoint.weight_files = {bundle->file};
+  for (const BundleEntry& entry : bundle->entries) {
+    if (!entry.tensor.name.starts_with(kAssetPrefix)) checkpoint.tensors.push_back(entry.tensor);
+  }
+  checkpoint.asset = [bundle](const std::string& name) -> std::optional<std::string> {
+    const std::string stored_name = std::string(kAssetPrefix) + name;
+    for (const BundleEntry& entry : bundle->entries) {
+      if (entry.tensor.name != stored_name) continue;
+      if (entry.tensor.bytes > limits::kTextFileBytes)
+        throw Error(bundle->file->name(), name + " is too large", "Convert the model again");
+      require_checksum(*bundle, entry);
+      std::string content(entry.tensor.bytes, '\0');
+      entry.tensor.read_rows(0, std::as_writable_bytes(std::span(content)));
+      return content;
+    }
+    return std::nullopt;
+  };
+}
+
 void open_safetensors(Checkpoint& checkpoint, const std::vector<std::string>& paths, Findings& findings) {
   const std::shared_ptr<const FileSet> files = checkpoint.location.files;
   checkpoint.asset = [files, folder = folder_of(checkpoint.location.file)](const std::string& name) {
     return files->contains(folder + name) ? std::optional(read_all(*files->open(folder + name))) : std::nullopt;
   };
   read_parts(*files, paths, findings, [&](size_t /*part*/, const SourcePtr& source) {
-    append(checkpoint, source, read_safetensors(source).tensors);
+    SafetensorsFile file = read_safetensors(source);
+    if (paths.size() == 1 && is_bundle(file)) return open_bundle(checkpoint, read_bundle(source, file));
+    append(checkpoint, source, std::move(file.tensors));
   });
 }
 

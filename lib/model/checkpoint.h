@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "formats/bundle.h"
 #include "formats/gguf_metadata.h"
 #include "formats/tensor.h"
 #include "lib/hub/location.h"
@@ -25,6 +26,8 @@ struct Checkpoint {
   std::vector<Tensor> tensors;
   /// Empty unless the container is GGUF.
   GgufMetadata metadata;
+  /// Null unless the container is a bundle.
+  std::shared_ptr<const Bundle> bundle;
   /// The content of a file beside the weights, such as "config.json". A GGUF has none.
   std::function<std::optional<std::string>(const std::string& name)> asset;
 };

@@ -1,0 +1,247 @@
+#include "lib/model/binding.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <map>
+#include <nlohmann/json.hpp>
+#include <unordered_map>
+
+#include "lib/model/gguf_settings.h"
+#include "lib/model/views.h"
+
+namespace lfm {
+namespace {
+
+bool is_float8(Type type) { return type == Type::F8_E4M3 || type == Type::F8_E5M2; }
+
+/// The rows and columns that share one FP8 scale, where the config states them.
+Shape float8_block(const Json& quantization) {
+  const Json* block = quantization.contains("weight_block_size") ? &quantization["weight_block_size"] : nullptr;
+  const auto groups = quantization.find("config_groups");
+  if (groups != quantization.end() && groups->is_object() && !groups->empty()) {
+    const Json::json_pointer path("/weights/block_structure");
+    if (groups->front().contains(path)) block = &groups->front()[path];
+  }
+  const auto positive = [](const Json& size) { return size.is_number_integer() && size > 0; };
+  const bool stated =
+      block != nullptr && block->is_array() && block->size() == 2 && std::ranges::all_of(*block, positive);
+  return stated ? block->get<Shape>() : Shape();
+}
+
+/// `scales` has one value for the tensor, for each row, or for each block of a matrix.
+Tensor apply_scales(const Tensor& tensor, const Tensor& scales, const Shape& stated_block) {
+  const int64_t rows = tensor.rows(), columns = tensor.row_length();
+  const int64_t across = scales.shape.size() < 2 ? 1 : scales.row_length(),
+                down = across > 0 ? scales.elements() / across : 0;
+  const auto block_along = [&](size_t axis, int64_t size, int64_t count) -> int64_t {
+    if (!stated_block.empty() && (size + stated_block[axis] - 1) / stated_block[axis] == count)
+      return stated_block[axis];
+    if (count > 0 && size % count == 0) return size / count;
+    throw Error(scales.source->name(),
+                fmt::format("the scales {} {} do not fit their tensor {}", scales.name, to_string(scales.shape),
+                            to_string(tensor.shape)),
+                "Start from the model's unquantized weights");
+  };
+  const int64_t height = block_along(0, rows, down), width = block_along(1, columns, across);
+  return transform(tensor, [=](int64_t first_row, std::span<float> values) {
+    const int64_t count = std::ssize(values) / columns, top = first_row / height;
+    std::vector<float> factors(((first_row + count - 1) / height - top + 1) * across);
+    slice_rows(scales, 0, {down, across}).read_floats(top, factors);
+    for (int64_t row = 0; row < count; ++row) {
+      const float* factor = &factors[((first_row + row) / height - top) * across];
+      for (int64_t start = 0; start < columns; start += width, ++factor) {
+        for (float& value : values.subspan(row * columns + start, std::min(width, columns - start))) value *= *factor;
+      }
+    }
+  });
+}
+
+class Binder {
+ public:
+  Binder(const Checkpoint& checkpoint, const Json& config, Model& model)
+      : model_(model), gguf_(checkpoint.container == Container::Gguf) {
+    stored_.reserve(checkpoint.tensors.size());
+    for (const Tensor& tensor : checkpoint.tensors) {
+      // These repeat what the settings say.
+      const bool derived = tensor.name.ends_with("rotary_emb.inv_freq") || (gguf_ && tensor.name == kRopeDivisorsName);
+      stored_.emplace(tensor.name, Stored{&tensor, derived});
+    }
+    if (const auto found = config.find("quantization_config"); found != config.end() && found->is_object()) {
+      const Json method = found->value("quant_method", Json());
+      scheme_ = method.is_string() ? method.get<std::string>() : "an unnamed scheme";
+      block_ = float8_block(*found);
+    }
+  }
+
+  void bind_all() {
+    const bool has_head = stored_.contains(name_of(Role::Head, kNoLayer));
+    if (has_head && model_.settings.tied_head && !stored_.contains(name_of(Role::Embedding, kNoLayer))) {
+      // Saving drops one of two tied tensors, and some tools drop the embedding.
+      bind(Role::Embedding, kNoLayer, take(name_of(Role::Head, kNoLayer), Role::Embedding));
+    } else {
+      bind(Role::Embedding, kNoLayer);
+      if (has_head) bind(Role::Head, kNoLayer);
+    }
+    if (!has_head && !model_.settings.tied_head) {
+      add("missing-head", "",
+          fmt::format("the head {} is missing, although {}", name_of(Role::Head, kNoLayer),
+                      model_.explain(&Settings::tied_head)),
+          "Save the head too, or set that key to true if the embedding is the head");
+    }
+    bind(Role::FinalNorm, kNoLayer);
+    for (int layer = 0; layer < model_.settings.layer_count; ++layer) {
+      for (const Role role : roles_of(model_.settings.layers[layer], model_.settings)) bind(role, layer);
+    }
+  }
+
+  void report(const Checkpoint& checkpoint, Findings& findings) {
+    for (const Tensor& tensor : checkpoint.tensors) {
+      if (stored_.at(tensor.name).claimed) continue;
+      add("unknown-tensor", "",
+          fmt::format("tensor {} has no place in this {} model", tensor.name, model_.family->model_type),
+          "Correct the config, merge any adapter, or remove the tensor if it is not needed");
+    }
+    if (!scheme_.empty() && !problems_.empty()) {
+      findings.add("packed-weights", Severity::Error, model_.where,
+                   fmt::format("the weights are packed by {}, in a form that lfmtool cannot decode", scheme_),
+                   "Start from the model's unquantized weights");
+    }
+    for (auto& [key, problem] : problems_) {
+      if (problem.count > 1) problem.finding.cause += fmt::format(" (and {} more like it)", problem.count - 1);
+      findings.all.push_back(problem.finding);
+    }
+  }
+
+ private:
+  struct Stored {
+    const Tensor* tensor;
+    bool claimed;
+  };
+  struct Problem {
+    Finding finding;
+    int64_t count = 0;
+  };
+
+  /// Problems with the same id and topic are counted, so that one wrong setting gives one finding.
+  void add(const std::string& id, const std::string& topic, std::string cause, std::string fix) {
+    Problem& problem = problems_[id + topic];
+    if (problem.count++ == 0) problem.finding = {id, Severity::Error, model_.where, std::move(cause), std::move(fix)};
+  }
+
+  std::string name_of(Role role, int layer, int64_t expert = 0) const {
+    return gguf_ ? model_.family->gguf_name(role, layer) : model_.family->checkpoint_name(role, layer, expert);
+  }
+
+  const Tensor* claim(const std::string& name) {
+    const auto found = stored_.find(name);
+    if (found == stored_.end()) return nullptr;
+    found->second.claimed = true;
+    return found->second.tensor;
+  }
+
+  std::optional<Tensor> take(const std::string& name, Role role) { return take(name, dimensions_of(role)); }
+
+  /// The tensor, if it is there and has these dimensions.
+  std::optional<Tensor> take(const std::string& name, const std::vector<Dimension>& dimensions) {
+    const Tensor* stored = claim(name);
+    if (stored == nullptr) {
+      add("missing-tensor", "", "tensor " + name + " is missing", "Download the model again, or correct its config");
+      return std::nullopt;
+    }
+    Tensor tensor = *stored;
+    // A depthwise convolution has a middle dimension of one.
+    if (tensor.shape.size() == 3 && dimensions.size() == 2 && tensor.shape[1] == 1)
+      tensor.shape.erase(tensor.shape.begin() + 1);
+    if (!has_shape(tensor, dimensions)) return std::nullopt;
+    if (is_plain_float(tensor.type) || is_quantized(tensor.type)) return tensor;
+    if (is_float8(tensor.type)) {
+      claim(name.substr(0, name.rfind('.')) + ".input_scale");  // For activations, which we keep wide.
+      for (const char* suffix : {"_scale_inv", "_scale"}) {
+        if (const Tensor* scales = claim(name + suffix)) return apply_scales(tensor, *scales, block_);
+      }
+      if (scheme_.empty()) return tensor;
+    }
+    add("packed-tensor", "",
+        fmt::format("tensor {} has the type {}, which does not hold plain weights", name, lfm::name_of(tensor.type)),
+        "Start from the model's unquantized weights");
+    return std::nullopt;
+  }
+
+  bool has_shape(const Tensor& tensor, const std::vector<Dimension>& dimensions) {
+    const Dimension* wrong = tensor.shape.size() == dimensions.size() ? nullptr : &dimensions.front();
+    Shape expected;
+    for (const Dimension& dimension : dimensions) {
+      expected.push_back(dimension.size(model_.settings));
+      if (wrong == nullptr && tensor.shape[expected.size() - 1] != expected.back()) wrong = &dimension;
+    }
+    if (wrong == nullptr) return true;
+    const std::string reason =
+        model_.explain(wrong->first) + (wrong->second ? " and " + model_.explain(wrong->second) : "");
+    add("shape-mismatch", reason,
+        fmt::format("tensor {} has the shape {}, not {}, where {}", tensor.name, to_string(tensor.shape),
+                    to_string(expected), reason),
+        "Correct that setting, or use the settings that belong to these weights");
+    return false;
+  }
+
+  std::optional<Tensor> take_experts(Role role, int layer) {
+    const std::string first = name_of(role, layer), stem = first.substr(0, first.rfind(".0.") + 1);
+    const std::string fused = stem + (role == Role::ExpertDown ? "down_proj" : "gate_up_proj");
+    if (stored_.contains(fused)) return role == Role::ExpertDown ? take(fused, role) : take_fused_half(fused, role);
+
+    const char* renamed = role == Role::ExpertGate ? ".gate_proj.weight"
+                          : role == Role::ExpertUp ? ".up_proj.weight"
+                                                   : ".down_proj.weight";
+    const bool is_renamed = stored_.contains(stem + "0" + renamed);
+    std::vector<Dimension> dimensions = dimensions_of(role);
+    dimensions.erase(dimensions.begin());
+    std::vector<Tensor> parts;
+    for (int64_t expert = 0; expert < model_.settings.experts; ++expert) {
+      const std::string name = is_renamed ? stem + std::to_string(expert) + renamed : name_of(role, layer, expert);
+      if (std::optional<Tensor> part = take(name, dimensions)) parts.push_back(std::move(*part));
+    }
+    return std::ssize(parts) == model_.settings.experts ? std::optional(stack(std::move(parts))) : std::nullopt;
+  }
+
+  /// For each expert, a fused tensor holds the gate's rows and then those of the up projection.
+  std::optional<Tensor> take_fused_half(const std::string& name, Role role) {
+    std::vector<Dimension> dimensions = dimensions_of(role);
+    dimensions[1].times = 2;
+    const std::optional<Tensor> fused = take(name, dimensions);
+    if (!fused) return std::nullopt;
+    const Settings& settings = model_.settings;
+    std::vector<Tensor> parts;
+    for (int64_t half = role == Role::ExpertGate ? 0 : 1; half < 2 * settings.experts; half += 2) {
+      parts.push_back(slice_rows(*fused, half * settings.expert_width, {settings.expert_width, settings.hidden}));
+    }
+    return stack(std::move(parts));
+  }
+
+  void bind(Role role, int layer) {
+    bind(role, layer, is_expert(role) && !gguf_ ? take_experts(role, layer) : take(name_of(role, layer), role));
+  }
+
+  void bind(Role role, int layer, std::optional<Tensor> tensor) {
+    if (!tensor) return;
+    const Type stored = stored_.at(tensor->name).tensor->type;
+    model_.weights.push_back({role, layer, std::move(*tensor), stored});
+  }
+
+  Model& model_;
+  bool gguf_;
+  std::unordered_map<std::string_view, Stored> stored_;
+  std::string scheme_;
+  Shape block_;
+  std::map<std::string, Problem> problems_;
+};
+
+}  // namespace
+
+void bind_weights(const Checkpoint& checkpoint, const Json& config, Model& model, Findings& findings) {
+  Binder binder(checkpoint, config, model);
+  binder.bind_all();
+  binder.report(checkpoint, findings);
+}
+
+}  // namespace lfm

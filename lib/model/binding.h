@@ -1,0 +1,13 @@
+// Matches a checkpoint's tensors with the roles that its settings call for.
+#pragma once
+
+#include "formats/json.h"
+#include "lib/model/model.h"
+
+namespace lfm {
+
+/// Fills `model.weights`. A tensor that is missing, misshapen or claimed by nothing is an error in `findings`.
+/// `config` is null for a GGUF.
+void bind_weights(const Checkpoint& checkpoint, const Json& config, Model& model, Findings& findings);
+
+}  // namespace lfm

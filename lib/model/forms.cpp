@@ -1,0 +1,118 @@
+#include "lib/model/forms.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+
+#include "lib/model/gguf_settings.h"
+#include "lib/model/views.h"
+
+namespace lfm {
+namespace {
+
+void require_llama_cpp_support(const Model& model) {
+  const Settings& settings = model.settings;
+  const Family& family = *model.family;
+  const auto refuse = [&](const std::string& what) {
+    throw Error(model.where,
+                fmt::format("llama.cpp would run this {} model wrongly, because {}", family.model_type, what),
+                "Convert it to a bundle (.lfm) or a folder instead");
+  };
+  if (settings.has(FeedForward::Routed) && !settings.normalize_routing) {
+    refuse("it always normalizes the experts' weights, and " + model.explain(&Settings::normalize_routing));
+  }
+  if (family.gguf_square_attention && settings.heads * settings.head_size != settings.hidden) {
+    refuse("its heads must add up to the hidden size, and " + model.explain(&Settings::head_size));
+  }
+  if (family.defaults.experts > 0 && !family.gguf_leading_dense && settings.has(FeedForward::Dense)) {
+    refuse("it takes every layer to have experts");
+  }
+  if (settings.rope_scaling.kind == RopeScaling::Kind::Llama3 && !family.gguf_pairs_adjacent) {
+    refuse("it applies the llama3 rope type to Llama alone");
+  }
+}
+
+}  // namespace
+
+Model with_pairs(Model model, bool adjacent) {
+  if (model.pairs_adjacent == adjacent) return model;
+  model.pairs_adjacent = adjacent;
+  for (Weight& weight : model.weights) {
+    const Role role = weight.role;
+    if (role == Role::Query || role == Role::Key || role == Role::QueryBias || role == Role::KeyBias) {
+      weight.tensor = pair_rows(weight.tensor, model.settings.head_size, adjacent);
+    }
+  }
+  return model;
+}
+
+Model in_gguf_form(Model model) {
+  require_llama_cpp_support(model);
+  const Family& family = *model.family;
+  model = with_pairs(std::move(model), family.gguf_pairs_adjacent);
+  Settings& settings = model.settings;
+  std::vector<Weight> weights;
+  if (settings.rope_scaling.kind == RopeScaling::Kind::Llama3) {
+    weights.push_back({Role::RopeDivisors, kNoLayer, constant(kRopeDivisorsName, rope_divisors(settings))});
+  }
+  for (Weight& weight : model.weights) {
+    if (weight.role == Role::ExpertDown && settings.routed_scale != 1) {
+      weight.tensor = transform(weight.tensor, [scale = settings.routed_scale](int64_t, std::span<float> values) {
+        for (float& value : values) value *= scale;
+      });
+    }
+    weight.tensor.name = family.gguf_name(weight.role, weight.layer);
+    weights.push_back(weight);
+    if (weight.role == Role::ExpertDown && family.gguf_leading_dense && !settings.expert_bias) {
+      weights.push_back(
+          {Role::ExpertBias, weight.layer,
+           constant(family.gguf_name(Role::ExpertBias, weight.layer), std::vector<float>(settings.experts))});
+    }
+  }
+  model.weights = std::move(weights);
+  settings.routed_scale = 1;
+  settings.expert_bias = family.gguf_leading_dense;
+  return model;
+}
+
+Model in_checkpoint_form(Model model) {
+  model = with_pairs(std::move(model), false);
+  const Family& family = *model.family;
+  if (model.settings.has(FeedForward::Routed) && model.settings.gating != family.defaults.gating) {
+    throw Error(model.where, fmt::format("a {} config cannot state this gating function", family.model_type),
+                "Keep the model as a GGUF");
+  }
+  std::vector<Weight> weights;
+  for (const Weight& weight : model.weights) {
+    const Shape& shape = weight.tensor.shape;
+    for (int64_t expert = 0; expert < (is_expert(weight.role) ? shape[0] : 1); ++expert) {
+      Tensor tensor =
+          is_expert(weight.role) ? slice_rows(weight.tensor, expert * shape[1], {shape[1], shape[2]}) : weight.tensor;
+      if (weight.role == Role::ConvTaps) tensor.shape = {shape[0], 1, shape[1]};
+      tensor.name = family.checkpoint_name(weight.role, weight.layer, expert);
+      weights.push_back({weight.role, weight.layer, std::move(tensor), weight.stored});
+    }
+  }
+  model.weights = std::move(weights);
+  return model;
+}
+
+void drop_redundant_head(Model& model) {
+  const Tensor* head = model.find(Role::Head);
+  if (head == nullptr || !model.settings.tied_head) return;
+  const int64_t step = std::max<int64_t>(1, (1 << 20) / head->row_length());
+  std::vector<float> stored, embedded;
+  for (int64_t row = 0; row < head->rows(); row += step) {
+    stored.resize(std::min(step, head->rows() - row) * head->row_length());
+    embedded.resize(stored.size());
+    head->read_floats(row, stored);
+    model.find(Role::Embedding)->read_floats(row, embedded);
+    if (stored != embedded) {
+      model.settings.tied_head = false;
+      return;
+    }
+  }
+  std::erase_if(model.weights, [](const Weight& weight) { return weight.role == Role::Head; });
+}
+
+}  // namespace lfm

@@ -1,0 +1,21 @@
+// The same model, arranged as each consumer expects it. Only views are made: no weight is read.
+#pragma once
+
+#include "lib/model/model.h"
+
+namespace lfm {
+
+/// With GGUF's names and row order, and with settings that llama.cpp lacks folded into the weights. Throws for a
+/// setting that llama.cpp would run wrongly.
+Model in_gguf_form(Model model);
+
+/// With transformers' names, shapes and row order, and one weight for each expert.
+Model in_checkpoint_form(Model model);
+
+/// With Q and K in the given rotary layout.
+Model with_pairs(Model model, bool adjacent);
+
+/// Drops a stored head that is declared tied and does equal the embedding. This one reads both.
+void drop_redundant_head(Model& model);
+
+}  // namespace lfm

@@ -1,0 +1,111 @@
+#include "lib/model/model.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cmath>
+#include <nlohmann/json.hpp>
+
+#include "formats/limits.h"
+#include "lib/model/binding.h"
+#include "lib/model/config.h"
+#include "lib/model/gguf_settings.h"
+
+namespace lfm {
+namespace {
+
+void check_ranges(const Model& model) {
+  const Settings& settings = model.settings;
+  const auto require = [&](bool holds, SettingField field, std::string_view rule) {
+    if (!holds)
+      throw Error(model.where, fmt::format("{}, but it must be {}", model.explain(field), rule), "Correct the setting");
+  };
+  const auto size = [&](int64_t Settings::*field, int64_t least, int64_t most) {
+    require(settings.*field >= least && settings.*field <= most, field, fmt::format("from {} to {}", least, most));
+  };
+  size(&Settings::layer_count, 1, limits::kLayers);
+  size(&Settings::context, 1, int64_t{1} << 31);
+  for (const auto field :
+       {&Settings::vocabulary, &Settings::hidden, &Settings::heads, &Settings::kv_heads, &Settings::head_size}) {
+    size(field, 1, limits::kDimension);
+  }
+  require(settings.heads % settings.kv_heads == 0, &Settings::kv_heads, "a divisor of the number of heads");
+  require(settings.head_size % 2 == 0, &Settings::head_size, "even");
+  require(settings.norm_epsilon >= 0 && settings.norm_epsilon < 1, &Settings::norm_epsilon, "from 0 to 1");
+  require(settings.rope_theta > 1 && std::isfinite(settings.rope_theta), &Settings::rope_theta, "finite and above 1");
+  if (settings.has(Mixer::ShortConv)) size(&Settings::conv_taps, 2, 1024);
+  if (settings.has(FeedForward::Dense)) size(&Settings::dense_width, 1, limits::kDimension);
+  if (settings.has(FeedForward::Routed)) {
+    size(&Settings::experts, 1, limits::kExperts);
+    size(&Settings::experts_used, 1, settings.experts);
+    size(&Settings::expert_width, 1, limits::kDimension);
+    if (!std::isfinite(settings.routed_scale)) require(false, &Settings::routed_scale, "finite");
+  }
+}
+
+Json load_config(const Checkpoint& checkpoint, const std::string& where) {
+  if (const std::optional<std::string> text = checkpoint.asset("config.json")) return parse_json_object(*text, where);
+  throw Error(checkpoint.where, "there is no config.json", "Put the model's config.json beside its weights");
+}
+
+}  // namespace
+
+const Tensor* Model::find(Role role, int layer) const {
+  for (auto weight = std::ranges::lower_bound(weights, layer, {}, &Weight::layer);
+       weight != weights.end() && weight->layer == layer; ++weight) {
+    if (weight->role == role) return &weight->tensor;
+  }
+  return nullptr;
+}
+
+const Origin& Model::origin_of(SettingField field) const {
+  const auto found = std::ranges::find(origins, field, &Origin::field);
+  if (found == origins.end()) throw std::logic_error("a setting has no origin");
+  return *found;
+}
+
+std::string Model::explain(SettingField field) const {
+  const Origin& origin = origin_of(field);
+  return fmt::format("{} {} {}", origin.key, origin.defaulted ? "is absent and taken as" : "gives",
+                     to_string(settings, field));
+}
+
+std::optional<Model> describe_model(const Checkpoint& checkpoint, Findings& findings) {
+  Model model{.where = checkpoint.where};
+  Findings own;
+  own.attempt("settings", [&] {
+    Json config;
+    if (checkpoint.container == Container::Gguf) {
+      read_gguf_settings(checkpoint, model, own);
+    } else {
+      const std::string where = checkpoint.where + "/config.json";
+      config = load_config(checkpoint, where);
+      read_config(config, where, model, own);
+    }
+    check_ranges(model);
+    bind_weights(checkpoint, config, model, own);
+  });
+  findings.all.insert(findings.all.end(), own.all.begin(), own.all.end());
+  return own.first_error() ? std::nullopt : std::optional(std::move(model));
+}
+
+Model describe_model(const Checkpoint& checkpoint) {
+  Findings findings;
+  std::optional<Model> model = describe_model(checkpoint, findings);
+  findings.throw_first_error();
+  return std::move(*model);
+}
+
+Vocabulary load_vocabulary(const Checkpoint& checkpoint) {
+  return checkpoint.container == Container::Gguf ? vocabulary_from_gguf(checkpoint.metadata)
+                                                 : vocabulary_from_files(checkpoint.asset, checkpoint.where);
+}
+
+Error unknown_family(const std::string& where, const std::string& name, std::string_view Family::*key) {
+  std::vector<std::string_view> known;
+  for (const Family& family : all_families()) known.push_back(family.*key);
+  return {where, fmt::format("the family {} is not one of {}", name, fmt::join(known, ", ")),
+          "Only `inspect` and `diff` work on other families"};
+}
+
+}  // namespace lfm

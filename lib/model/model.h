@@ -1,0 +1,51 @@
+// A checkpoint understood strictly: a known family, its settings, and every tensor bound to a role.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "lib/model/checkpoint.h"
+#include "lib/model/family.h"
+#include "lib/text/vocabulary.h"
+
+namespace lfm {
+
+struct Weight {
+  Role role;
+  int layer;
+  /// In the shape that `shape_of` gives, whatever form the file has. FP8 scales are already applied.
+  Tensor tensor;
+  /// The type in the file. `tensor` is float32 instead where its values are computed from the stored ones.
+  Type stored = tensor.type;
+};
+
+struct Model {
+  std::string where;
+  const Family* family = nullptr;
+  Settings settings;
+  std::vector<Origin> origins;
+  /// Sorted by layer. There is no `Role::Head` where the embedding serves as the head.
+  std::vector<Weight> weights;
+  /// The rows of Q and K put each rotary pair side by side, not half a head apart.
+  bool pairs_adjacent = false;
+
+  const Tensor* find(Role role, int layer = kNoLayer) const;
+  const Tensor& head() const { return *find(find(Role::Head) ? Role::Head : Role::Embedding); }
+  const Origin& origin_of(SettingField field) const;
+  /// As "hidden_size = 2048", saying so if that is a default.
+  std::string explain(SettingField field) const;
+};
+
+/// Reads headers and the config only. Gives nothing if it added an error to `findings`.
+std::optional<Model> describe_model(const Checkpoint& checkpoint, Findings& findings);
+
+/// Throws the first error.
+Model describe_model(const Checkpoint& checkpoint);
+
+Vocabulary load_vocabulary(const Checkpoint& checkpoint);
+
+/// The error for a `name` that no family has in its field `key`.
+Error unknown_family(const std::string& where, const std::string& name, std::string_view Family::*key);
+
+}  // namespace lfm

@@ -1,0 +1,71 @@
+#include "lib/model/settings.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <cmath>
+#include <numbers>
+
+namespace lfm {
+namespace {
+
+constexpr double kTurn = 2 * std::numbers::pi;
+
+double wavelength(const Settings& settings, int64_t pair) {
+  return kTurn * std::pow(settings.rope_theta, 2.0 * pair / settings.head_size);
+}
+
+/// From 0 for a pair that is stretched fully to 1 for one that keeps its frequency.
+double share_kept(const Settings& settings, int64_t pair) {
+  const RopeScaling& scaling = settings.rope_scaling;
+  if (scaling.kind == RopeScaling::Kind::Llama3) {
+    const double turns = scaling.original_context / wavelength(settings, pair);
+    return (turns - scaling.low_frequency_factor) / (scaling.high_frequency_factor - scaling.low_frequency_factor);
+  }
+  if (scaling.kind == RopeScaling::Kind::Yarn) {
+    const auto pair_turning = [&](double turns) {
+      return settings.head_size * std::log(scaling.original_context / (turns * kTurn)) /
+             (2 * std::log(settings.rope_theta));
+    };
+    const double first = std::max(std::floor(pair_turning(32)), 0.0);
+    const double last = std::min(std::ceil(pair_turning(1)), settings.head_size - 1.0);
+    return 1 - (pair - first) / std::max(last - first, 0.001);
+  }
+  return 0;
+}
+
+}  // namespace
+
+bool Settings::has(Mixer mixer) const { return std::ranges::count(layers, mixer, &LayerKind::mixer) > 0; }
+
+bool Settings::has(FeedForward feed_forward) const {
+  return std::ranges::count(layers, feed_forward, &LayerKind::feed_forward) > 0;
+}
+
+std::string to_string(const Settings& settings, SettingField field) {
+  return std::visit([&](auto member) { return fmt::format("{}", settings.*member); }, field);
+}
+
+std::vector<float> rope_divisors(const Settings& settings) {
+  std::vector<float> divisors(settings.head_size / 2);
+  for (int64_t pair = 0; pair < std::ssize(divisors); ++pair) {
+    const double kept = std::clamp(share_kept(settings, pair), 0.0, 1.0);
+    divisors[pair] = static_cast<float>(1 / ((1 - kept) / settings.rope_scaling.factor + kept));
+  }
+  return divisors;
+}
+
+std::vector<float> rope_frequencies(const Settings& settings) {
+  std::vector<float> frequencies = rope_divisors(settings);
+  for (int64_t pair = 0; pair < std::ssize(frequencies); ++pair) {
+    frequencies[pair] = static_cast<float>(kTurn / wavelength(settings, pair) / frequencies[pair]);
+  }
+  return frequencies;
+}
+
+float rope_gain(const Settings& settings) {
+  const RopeScaling& scaling = settings.rope_scaling;
+  return scaling.kind == RopeScaling::Kind::Yarn && scaling.factor > 1 ? 1 + 0.1F * std::log(scaling.factor) : 1;
+}
+
+}  // namespace lfm

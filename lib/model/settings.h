@@ -1,0 +1,81 @@
+// Every number and choice that defines a model's arithmetic, whichever file it came from.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <variant>
+#include <vector>
+
+namespace lfm {
+
+enum class Mixer : uint8_t { Attention, ShortConv };
+enum class FeedForward : uint8_t { Dense, Routed };
+enum class Gating : uint8_t { Softmax, Sigmoid };
+
+struct LayerKind {
+  Mixer mixer = Mixer::Attention;
+  FeedForward feed_forward = FeedForward::Dense;
+
+  bool operator==(const LayerKind&) const = default;
+};
+
+/// How rotary frequencies are stretched for a longer context.
+struct RopeScaling {
+  enum class Kind : uint8_t { None, Linear, Llama3, Yarn };
+
+  Kind kind = Kind::None;
+  float factor = 1;
+  int64_t original_context = 0;
+  float low_frequency_factor = 1, high_frequency_factor = 4;  ///< Llama3 only.
+
+  bool operator==(const RopeScaling&) const = default;
+};
+
+struct Settings {
+  int64_t vocabulary = 0;  ///< Rows of the embedding, which may outnumber the tokens.
+  int64_t hidden = 0;
+  int64_t layer_count = 0;
+  int64_t context = 0;
+  float norm_epsilon = 0;
+  bool tied_head = false;  ///< As the config declares it. A stored head is used whatever this says.
+
+  int64_t heads = 0, kv_heads = 0, head_size = 0;
+  bool qk_norm = false, qkv_bias = false, output_bias = false;
+  float rope_theta = 0;
+  RopeScaling rope_scaling;
+
+  int64_t conv_taps = 0;
+
+  int64_t dense_width = 0;
+  int64_t experts = 0, experts_used = 0, expert_width = 0;
+  Gating gating = Gating::Softmax;
+  bool expert_bias = false;        ///< Added to the scores to choose experts, but not to weigh them.
+  bool normalize_routing = false;  ///< The chosen weights are divided by their sum plus `routing_epsilon`.
+  float routing_epsilon = 0;
+  float routed_scale = 1;
+
+  std::vector<LayerKind> layers;
+
+  bool has(Mixer mixer) const;
+  bool has(FeedForward feed_forward) const;
+};
+
+using SettingField = std::variant<int64_t Settings::*, float Settings::*, bool Settings::*>;
+
+std::string to_string(const Settings& settings, SettingField field);
+
+/// Where a setting came from.
+struct Origin {
+  SettingField field;
+  std::string key;  ///< The key that was read, or would have been.
+  bool defaulted;
+};
+
+/// What each rotary pair's plain frequency is divided by.
+std::vector<float> rope_divisors(const Settings& settings);
+/// The angle by which each pair turns from one position to the next.
+std::vector<float> rope_frequencies(const Settings& settings);
+/// The factor on the rotated vectors.
+float rope_gain(const Settings& settings);
+
+}  // namespace lfm

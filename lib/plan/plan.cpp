@@ -1,0 +1,182 @@
+#include "lib/plan/plan.h"
+
+#include <fmt/core.h>
+#include <fnmatch.h>
+
+#include <algorithm>
+#include <set>
+
+#include "lib/model/forms.h"
+
+namespace lfm {
+namespace {
+
+constexpr const char* kGroups[] = {"embedding", "head", "attention", "conv", "ffn", "experts"};
+
+const char* group_of(Role role) {
+  if (role == Role::Embedding) return "embedding";
+  if (role == Role::Head) return "head";
+  if (role == Role::ConvIn || role == Role::ConvOut) return "conv";
+  if (role == Role::Gate || role == Role::Up || role == Role::Down) return "ffn";
+  return is_expert(role) ? "experts" : "attention";
+}
+
+std::string stem_of(std::string_view name) { return std::string(name.substr(0, name.rfind('.'))); }
+
+/// Every name by which a rule can select the weight.
+std::vector<std::string> aliases_of(const Weight& weight, const Model& model) {
+  const Family& family = *model.family;
+  std::vector<std::string> names = {group_of(weight.role), stem_of(family.gguf_name(weight.role, kNoLayer)),
+                                    family.gguf_name(weight.role, weight.layer),
+                                    family.checkpoint_name(weight.role, weight.layer)};
+  if (weight.role == Role::Embedding && model.find(Role::Head) == nullptr) names.emplace_back("head");
+  return names;
+}
+
+bool matches(const std::string& selector, const std::string& name) {
+  return fnmatch(selector.c_str(), name.c_str(), 0) == 0;
+}
+
+/// A recipe may serve several families, so it may name a part that this model lacks. Anything else is a slip.
+void require_known(const std::string& selector, const Recipe& recipe) {
+  if (std::ranges::count(kGroups, selector) > 0) return;
+  for (const Family& family : all_families()) {
+    for (const TensorName& name : family.tensors) {
+      if (is_quantizable(name.role) && matches(selector, stem_of(name.gguf))) return;
+    }
+  }
+  throw Error(recipe.where, selector + " matches none of the model's quantizable tensors",
+              "See the names with `lfmtool convert --dry-run --tensors`");
+}
+
+/// For each weight, the last rule that applies, or null for one that is never quantized.
+std::vector<const Rule*> choose_rules(const Model& model, const Recipe& recipe) {
+  const Settings& settings = model.settings;
+  // llama.cpp asks the first layer, which in an LFM2 has no heads.
+  const int64_t gqa = settings.layers[0].mixer == Mixer::Attention ? settings.heads / settings.kv_heads : 0;
+  std::vector<std::vector<std::string>> aliases;
+  aliases.reserve(model.weights.size());
+  for (const Weight& weight : model.weights) {
+    aliases.push_back(is_quantizable(weight.role) ? aliases_of(weight, model) : std::vector<std::string>());
+  }
+  std::vector<const Rule*> chosen(model.weights.size());
+  for (const Rule& rule : recipe.rules) {
+    std::vector<size_t> matched;
+    std::vector<int> layers;
+    for (size_t i = 0; i < aliases.size(); ++i) {
+      if (std::ranges::none_of(aliases[i], [&](const std::string& name) { return matches(rule.selector, name); }))
+        continue;
+      matched.push_back(i);
+      if (layers.empty() || layers.back() != model.weights[i].layer) layers.push_back(model.weights[i].layer);
+    }
+    if (matched.empty()) require_known(rule.selector, recipe);
+    for (const size_t i : matched) {
+      const int layer = model.weights[i].layer;
+      const Place place{layer,
+                        std::ranges::lower_bound(layers, layer) - layers.begin(),
+                        std::ssize(layers),
+                        gqa,
+                        settings.experts,
+                        settings.layer_count};
+      if (std::ranges::all_of(rule.conditions, [&](const Condition& condition) { return condition.holds(place); }))
+        chosen[i] = &rule;
+    }
+  }
+  return chosen;
+}
+
+Encoding wanted_for(const Weight& weight, const Rule& rule, Container container) {
+  if (rule.choice == Rule::Choice::Fixed) return rule.encoding;
+  const Type stored = weight.stored;
+  if (rule.choice == Rule::Choice::SixteenBits) return {stored == Type::BF16 ? Type::BF16 : Type::F16};
+  if (is_quantized(stored)) return {container == Container::Safetensors ? Type::F32 : stored};
+  return {is_plain_float(stored) ? stored : Type::BF16};
+}
+
+/// The type of a norm, bias, router or set of taps.
+Type small_type(const Weight& weight, const Recipe& recipe, Container container) {
+  if (container == Container::Gguf || !is_plain_float(weight.stored)) return Type::F32;
+  const Rule& everything = recipe.rules.front();
+  const bool follows = everything.choice == Rule::Choice::Fixed && is_plain_float(everything.encoding.type);
+  return follows && weight.role != Role::ExpertBias ? everything.encoding.type : weight.stored;
+}
+
+/// llama.cpp's substitutes for a type whose blocks do not fit the row.
+Type fitting(Type type, int64_t row_length) {
+  if (row_length % info(type).block_values == 0) return type;
+  if (row_length % 32 != 0) return Type::F16;
+  switch (type) {
+    case Type::Q4_K:
+      return Type::Q5_0;
+    case Type::Q5_K:
+      return Type::Q5_1;
+    case Type::Q6_K:
+      return Type::Q8_0;
+    case Type::IQ4_XS:
+      return Type::IQ4_NL;
+    default:
+      return Type::Q4_0;
+  }
+}
+
+}  // namespace
+
+Tensor PlannedTensor::output() const {
+  return {source.tensor.name,
+          encoding.type,
+          source.tensor.shape,
+          nullptr,
+          0,
+          bytes_for(encoding.type, source.tensor.elements())};
+}
+
+bool PlannedTensor::is_requantized() const {
+  return !is_plain_float(source.stored) && !is_copied() && is_quantized(encoding.type);
+}
+
+uint64_t Plan::tensor_bytes() const {
+  uint64_t total = 0;
+  for (const PlannedTensor& tensor : tensors) total += tensor.output().bytes;
+  return total;
+}
+
+int64_t Plan::parameters() const {
+  int64_t total = 0;
+  for (const PlannedTensor& tensor : tensors) total += tensor.source.tensor.elements();
+  return total;
+}
+
+Plan make_plan(Model model, const Recipe& recipe, Container container) {
+  if (recipe.own_head && model.find(Role::Head) == nullptr) {
+    Weight head = model.weights.front();
+    head.role = Role::Head;
+    model.weights.insert(model.weights.begin() + 1, head);
+    model.settings.tied_head = false;
+  }
+  model = container == Container::Gguf ? in_gguf_form(std::move(model)) : in_checkpoint_form(std::move(model));
+  const std::vector<const Rule*> rules = choose_rules(model, recipe);
+  Plan plan{recipe, container};
+  for (size_t i = 0; i < rules.size(); ++i) {
+    const Weight& weight = model.weights[i];
+    const Encoding wanted =
+        rules[i] ? wanted_for(weight, *rules[i], container) : Encoding{small_type(weight, recipe, container)};
+    if (container == Container::Safetensors && !is_plain_float(wanted.type)) {
+      throw Error(recipe.where, fmt::format("a folder cannot hold {} tensors", name_of(wanted.type)),
+                  "Give the output a name that ends in .gguf or .lfm");
+    }
+    const Type type = fitting(wanted.type, weight.tensor.row_length());
+    const PlannedTensor& planned =
+        plan.tensors.emplace_back(PlannedTensor{weight, type == wanted.type ? wanted : Encoding{type}, wanted.type});
+    require_decodable(weight.tensor);
+    if (!planned.is_copied() && !can_encode(type)) {
+      throw Error(model.where,
+                  fmt::format("tensor {} changes, and {} cannot be written", weight.tensor.name, name_of(type)),
+                  "Choose a type with --type");
+    }
+  }
+  model.weights.clear();
+  plan.model = std::move(model);
+  return plan;
+}
+
+}  // namespace lfm

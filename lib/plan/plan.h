@@ -1,0 +1,37 @@
+// Each output tensor's name, type and size, from headers alone.
+#pragma once
+
+#include <vector>
+
+#include "lib/model/model.h"
+#include "lib/plan/recipe.h"
+
+namespace lfm {
+
+struct PlannedTensor {
+  /// What to read, under its name in the output.
+  Weight source;
+  Encoding encoding;
+  /// What the recipe asked for. It differs from the encoding's type where rows do not fit its blocks.
+  Type wanted;
+
+  /// The name, type, shape and size that will be written. It cannot be read.
+  Tensor output() const;
+  bool is_copied() const { return source.tensor.type == encoding.type; }
+  bool is_requantized() const;
+};
+
+struct Plan {
+  Recipe recipe;
+  Container container;
+  /// The model as the container holds it. Its weights are in `tensors`.
+  Model model;
+  std::vector<PlannedTensor> tensors;
+
+  uint64_t tensor_bytes() const;
+  int64_t parameters() const;
+};
+
+Plan make_plan(Model model, const Recipe& recipe, Container container);
+
+}  // namespace lfm
