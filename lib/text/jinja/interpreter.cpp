@@ -62,7 +62,7 @@ class Interpreter {
 
  private:
   static constexpr uint64_t kStepsPerIteration = 8;
-  static constexpr uint64_t kBytesPerStep = 1024;
+  static constexpr uint64_t kBytesPerStep = 256;
 
   /// One level of recursion, and one step.
   struct Descent {
@@ -81,7 +81,7 @@ class Interpreter {
 
   /// For the operands and results of operations whose time grows with their size.
   Value charged(Value value) {
-    spend(value.weight() / kBytesPerStep + (value.has_items() ? value.items().size() / 64 : 0));
+    spend(value.weight() / kBytesPerStep);
     return value;
   }
 
@@ -218,7 +218,7 @@ class Interpreter {
       }
     }
     if (node.type == kTest && arguments.positional.empty()) return apply_test(node.name, subject, arguments);
-    charged(subject);
+    if (node.name != "length" || subject.is(Kind::kString)) charged(subject);
     if (node.type == kTest) return apply_test(node.name, subject, arguments);
     return charged(node.type == kCall ? subject.call(arguments) : apply_filter(node.name, subject, arguments));
   }

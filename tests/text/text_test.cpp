@@ -1,0 +1,295 @@
+// Expected ids come from `tokenizers` and expected prompts from transformers: see tests/oracle/make_*_cases.py.
+#include <nlohmann/json.hpp>
+
+#include "formats/gguf_metadata.h"
+#include "lib/text/chat.h"
+#include "lib/text/tokenizer.h"
+#include "tests/support/testing.h"
+
+namespace lfm {
+namespace {
+
+using testing::data_path;
+using testing::read_file;
+using testing::refuses;
+using Files = std::map<std::string, std::string>;
+using Ids = std::vector<TokenId>;
+
+Json read_json(std::string_view name) { return Json::parse(read_file(data_path(name))); }
+
+Vocabulary load(const Files& files) {
+  return vocabulary_from_files(
+      [&](const std::string& name) { return files.contains(name) ? std::optional(files.at(name)) : std::nullopt; },
+      "model");
+}
+
+Files tiny_files() {
+  Files files;
+  for (const std::string name : {"tokenizer.json", "tokenizer_config.json", "config.json", "chat_template.jinja"}) {
+    files[name] = read_file(data_path("tiny-lfm2/" + name));
+  }
+  return files;
+}
+
+/// The tiny model's vocabulary, after a JSON merge patch on one of its files.
+Vocabulary tiny_with(const std::string& name, std::string_view patch) {
+  Files files = tiny_files();
+  Json content = files.contains(name) ? Json::parse(files[name]) : Json::object();
+  content.merge_patch(Json::parse(patch));
+  files[name] = content.dump();
+  return load(files);
+}
+
+const Json& tokenizer_cases() {
+  static const Json cases = read_json("text/tokenizer_cases.json");
+  return cases;
+}
+
+Vocabulary variant(const std::string& name) {
+  Json tokenizer = tokenizer_cases()["tokenizer"];
+  tokenizer.merge_patch(tokenizer_cases()["variants"][name]["patch"]);
+  return load({{"tokenizer.json", tokenizer.dump()}});
+}
+
+GgufMetadata to_gguf(const Vocabulary& vocabulary, std::string_view architecture = "lfm2", int64_t rows = 1100) {
+  GgufMetadata metadata("model.gguf");
+  write_vocabulary(vocabulary, rows, architecture, metadata);
+  return metadata;
+}
+
+std::string pre_of(const Vocabulary& vocabulary, std::string_view architecture) {
+  return to_gguf(vocabulary, architecture).string("tokenizer.ggml.pre").value();
+}
+
+std::string render(const std::string& source, const Json* variables = nullptr) {
+  static Vocabulary vocabulary = load(tiny_files());
+  vocabulary.chat_template = source;
+  return render_chat(vocabulary, Json::array(), {.variables = variables});
+}
+
+TEST(Tokenizer, GivesTheIdsOfTokenizers) {
+  const std::vector<std::string> texts = tokenizer_cases()["texts"];
+  for (const auto& item : tokenizer_cases()["variants"].items()) {
+    const Tokenizer tokenizer(variant(item.key()));
+    // The second pass meets the tokens that the first has cached.
+    for (size_t i = 0; i < 2 * texts.size(); ++i) {
+      const size_t index = i % texts.size();
+      EXPECT_EQ(tokenizer.encode(texts[index]), item.value()["ids"][index].get<Ids>())
+          << item.key() << ": " << texts[index];
+    }
+  }
+}
+
+TEST(Tokenizer, DecodesWhatItEncodes) {
+  const Tokenizer tokenizer(load(tiny_files()));
+  for (const std::string text : tokenizer_cases()["texts"]) {
+    EXPECT_EQ(tokenizer.decode(tokenizer.encode_plain(text)), text);
+    EXPECT_EQ(tokenizer.decode(tokenizer.encode(text)), "<|startoftext|>" + text);
+  }
+  for (const std::string& huge : {std::string(500'000, 'l'), std::string(500'000, ' ') + "x"}) {
+    EXPECT_TRUE(tokenizer.decode(tokenizer.encode_plain(huge)) == huge);
+  }
+  EXPECT_EQ(tokenizer.piece(1024) + tokenizer.piece(-1), "");
+  EXPECT_TRUE(tokenizer.is_stop(2) && tokenizer.is_control(3));
+  EXPECT_FALSE(tokenizer.is_stop(3) || tokenizer.is_control(4) || tokenizer.is_control(5000));
+}
+
+TEST(Tokenizer, RefusesTextThatIsNotUtf8) {
+  const Tokenizer tokenizer(load(tiny_files()));
+  for (const char* text : {"caf\xE9 au lait", "abc\xE6\x9D", "abc\xED\xA0\x80", "abc\xC0\x80"}) {
+    EXPECT_TRUE(refuses([&] { tokenizer.encode(text); }, {"offset 3", "UTF-8"}));
+  }
+}
+
+TEST(Tokenizer, RefusesByNameWhatItCannotFollow) {
+  const std::pair<const char*, const char*> cases[] = {
+      {R"({"model": {"type": "Unigram"}})", "Unigram"},
+      {R"({"model": {"byte_fallback": true}})", "SentencePiece"},
+      {R"({"model": {"dropout": 0.1}})", "dropout"},
+      {R"({"model": {"merges": ["no such"]}})", "no such"},
+      {R"({"model": {"vocab": {"twin": 7}}})", "share the id 7"},
+      {R"({"model": {"vocab": {"far": 99999999999}}})", "impossible id"},
+      {R"({"model": {"vocab": 3}})", "model is not valid"},
+      {R"({"normalizer": {"type": "NFKC"}})", "NFKC"},
+      {R"({"pre_tokenizer": {"type": "Metaspace"}})", "Metaspace"},
+      {R"({"pre_tokenizer": null})", "without a ByteLevel"},
+      {R"({"post_processor": {"type": "RobertaProcessing"}})", "RobertaProcessing"}};
+  for (const auto& bad : cases) {
+    EXPECT_TRUE(
+        refuses([&] { const Tokenizer tokenizer(tiny_with("tokenizer.json", bad.first)); }, {"model", bad.second}));
+  }
+  EXPECT_TRUE(refuses([] { load({}); }, {"no tokenizer.json"}));
+  EXPECT_TRUE(refuses([] { load({{"tokenizer.json", "{\"model\": "}}); }, {"model/tokenizer.json", "not valid"}));
+}
+
+TEST(VocabularyFiles, ReadsTheSameHoweverTheyAreSaved) {
+  const Vocabulary clean = load(tiny_files());
+  EXPECT_TRUE(clean.notes.empty());
+  EXPECT_TRUE(clean.add_bos && clean.bos == 1 && clean.eos == 2 && clean.pad == 0 && !clean.unk);
+
+  Files windows;
+  for (const auto& [name, text] : tiny_files()) {
+    windows[name] = "\xEF\xBB\xBF";
+    for (const char c : text) windows[name] += c == '\n' ? "\r\n" : std::string(1, c);
+  }
+  EXPECT_TRUE(load(windows) == clean);
+
+  Files older = tiny_files();
+  older["special_tokens_map.json"] = R"({"eos_token": {"content": "<|im_end|>"}})";
+  older["tokenizer_config.json"] = Json{{"chat_template", clean.chat_template}}.dump();
+  older["config.json"] = R"({"text_config": {"pad_token_id": 0}})";
+  older.erase("chat_template.jinja");
+  EXPECT_TRUE(load(older) == clean);
+}
+
+TEST(VocabularyFiles, NotesFilesThatDisagree) {
+  const Vocabulary clean = load(tiny_files());
+  for (const char* patch : {R"({"chat_template": "other"})", R"({"add_bos_token": false})",
+                            R"({"bos_token": "<|pad|>"})", R"({"unk_token": "<|absent|>"})"}) {
+    const Vocabulary odd = tiny_with("tokenizer_config.json", patch);
+    EXPECT_TRUE(odd == clean) << patch;
+    EXPECT_EQ(odd.notes.size(), 1U) << patch;
+  }
+  const Vocabulary other_eos = tiny_with("config.json", R"({"eos_token_id": 0})");
+  EXPECT_EQ(other_eos.stop_ids, (Ids{2, 0}));
+  EXPECT_EQ(other_eos.notes.size(), 1U);
+}
+
+TEST(VocabularyFiles, WritesFilesThatReadBackTheSame) {
+  Vocabulary tiny = load(tiny_files());
+  EXPECT_TRUE(load(vocabulary_files(tiny)) == tiny);
+  tiny.named_templates["tool_use"] = "tools";
+  EXPECT_TRUE(load(vocabulary_files(tiny)) == tiny);
+  for (const auto& item : tokenizer_cases()["variants"].items()) {
+    const Vocabulary vocabulary = variant(item.key());
+    EXPECT_TRUE(load(vocabulary_files(vocabulary)) == vocabulary) << item.key();
+  }
+}
+
+TEST(VocabularyGguf, ChoosesPreFromTheStructure) {
+  const std::pair<const char*, const char*> cases[] = {{"ignore_merges", "llama-bpe"},
+                                                       {"nfc", "qwen2"},
+                                                       {"qwen2", "qwen2"},
+                                                       {"qwen35", "qwen35"},
+                                                       {"gpt2", "gpt-2"},
+                                                       {"smollm", "smollm"},
+                                                       {"llama3", "smaug-bpe"},
+                                                       {"llama3_respelt", "smaug-bpe"}};
+  for (const auto& [name, pre] : cases) {
+    EXPECT_EQ(pre_of(variant(name), "llama"), pre);
+    EXPECT_TRUE(vocabulary_from_gguf(to_gguf(variant(name))) == variant(name)) << name;
+  }
+  EXPECT_EQ(pre_of(variant("ignore_merges"), "lfm2moe"), "lfm2");
+  // Neither of these sets ignore_merges, but only the second has a token that its merges miss.
+  EXPECT_EQ(pre_of(load(tiny_files()), "lfm2"), "lfm2");
+  EXPECT_EQ(pre_of(variant("llama3"), "lfm2"), "smaug-bpe");
+}
+
+TEST(VocabularyGguf, RefusesWhatLlamaCppWouldGetWrong) {
+  EXPECT_TRUE(refuses([] { to_gguf(variant("with_gaps")); }, {"split pattern"}));
+  EXPECT_TRUE(refuses([] { to_gguf(variant("added_rules")); }, {"lstrip"}));
+  Vocabulary qwen = variant("qwen2");
+  qwen.ignore_merges = true;
+  EXPECT_TRUE(refuses([&] { to_gguf(qwen); }, {"ignore_merges"}));
+  EXPECT_TRUE(refuses([] { to_gguf(load(tiny_files()), "lfm2", 1023); }, {"1024 tokens", "1023 rows"}));
+}
+
+TEST(VocabularyGguf, PadsAndLosesNothing) {
+  Vocabulary vocabulary = tiny_with("generation_config.json", R"({"eos_token_id": [2, 0, 3, 1]})");
+  vocabulary.tokens.emplace_back("[PAD1026]");
+  vocabulary.types.push_back(TokenType::kUserDefined);
+  vocabulary.added_rules[1024].normalized = true;
+  vocabulary.named_templates["tool-use"] = "tools";
+  const GgufMetadata metadata = to_gguf(vocabulary, "lfm2", 1027);
+  const std::vector<std::string>& tokens = *metadata.strings("tokenizer.ggml.tokens");
+  EXPECT_EQ(std::vector(tokens.begin() + 1024, tokens.end()),
+            (std::vector<std::string>{"[PAD1026]", "[PAD1025]", "[PAD1026]_"}));
+  EXPECT_EQ(metadata.integers("tokenizer.ggml.token_type")->back(), 5);
+  EXPECT_EQ(metadata.integer("tokenizer.ggml.eos_token_id"), 2);
+  EXPECT_EQ(metadata.integer("tokenizer.ggml.eot_token_id"), 0);
+  EXPECT_EQ(metadata.integer("tokenizer.ggml.eom_token_id"), 3);
+  EXPECT_EQ(metadata.string("tokenizer.chat_template.tool_use"), "tools");
+  const Vocabulary back = vocabulary_from_gguf(metadata);
+  EXPECT_TRUE(back == vocabulary);
+  EXPECT_TRUE(to_gguf(back, "lfm2", 1027).entries() == metadata.entries());
+}
+
+TEST(VocabularyGguf, RefusesOtherKindsByName) {
+  const auto read_with = [](const char* key, const GgufValue& value) {
+    GgufMetadata metadata = to_gguf(load(tiny_files()));
+    metadata.set(key, value);
+    vocabulary_from_gguf(metadata);
+  };
+  EXPECT_TRUE(
+      refuses([&] { read_with("tokenizer.ggml.model", std::string("llama")); }, {"model.gguf", "SentencePiece"}));
+  EXPECT_TRUE(refuses([&] { read_with("tokenizer.ggml.pre", std::string("tekken")); }, {"tekken"}));
+  EXPECT_TRUE(
+      refuses([&] { read_with("tokenizer.ggml.token_type", GgufArray(std::vector<int32_t>{1})); }, {"1 token types"}));
+}
+
+void expect_rendering(const std::function<std::string()>& action, const Json& expected) {
+  if (expected.is_null()) {
+    EXPECT_TRUE(refuses([&] { action(); }, {"chat template"}));
+  } else {
+    EXPECT_NO_THROW(EXPECT_EQ(action(), expected.get<std::string>()));
+  }
+}
+
+TEST(Chat, EvaluatesJinjaAsTransformersDoes) {
+  const Json cases = read_json("text/chat_cases.json");
+  for (const auto& item : cases["snippets"].items()) {
+    SCOPED_TRACE(item.key());
+    expect_rendering([&] { return render(item.key(), &cases["variables"]); }, item.value());
+  }
+}
+
+TEST(Chat, RendersConversationsAsTransformersDoes) {
+  const Json cases = read_json("text/chat_cases.json");
+  Vocabulary vocabulary = load(tiny_files());
+  for (const auto& item : cases["files"].items()) {
+    vocabulary.chat_template = read_file(data_path(item.key()));
+    for (size_t i = 0; i < cases["chats"].size(); ++i) {
+      Json chat = cases["chats"][i];
+      SCOPED_TRACE(item.key() + chat.dump());
+      const Json tools = chat["tools"], variables = chat["variables"];
+      const ChatOptions options{chat.value("add_generation_prompt", true), &tools, &variables};
+      expect_rendering([&] { return render_chat(vocabulary, chat["messages"], options); }, item.value()[i]);
+    }
+  }
+}
+
+TEST(Chat, ChoosesTheTemplate) {
+  Vocabulary vocabulary = load(tiny_files());
+  vocabulary.named_templates["tool_use"] = "with tools";
+  const std::vector<ChatMessage> messages = {{"user", "Hi"}};
+  const Json tools = Json::array();
+  EXPECT_EQ(render_chat(vocabulary, messages),
+            "<|startoftext|><|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n");
+  EXPECT_EQ(render_chat(vocabulary, messages, {.tools = &tools}), "with tools");
+  vocabulary.chat_template.clear();
+  EXPECT_TRUE(refuses([&] { render_chat(vocabulary, messages); }, {"no chat template"}));
+}
+
+TEST(Chat, RefusesByNameAndWithinLimits) {
+  const auto grow = [](const std::string& next) {
+    return "{% set n = namespace(v='x') %}{% for i in range(999) %}{% set n.v = " + next + " %}{% endfor %}";
+  };
+  const std::pair<std::string, const char*> cases[] = {
+      {"\n\n{{ 1 | wordwrap }}", "line 3: the filter 'wordwrap'"},
+      {"{{ 1 is prime }}", "the test 'prime'"},
+      {"{% include 'other' %}", "the tag 'include'"},
+      {"{{ 'a'.zfill(3) }}", "'zfill'"},
+      {"{{ 2 ** 64 }}", "64 bits"},
+      {"{{ raise_exception('No system turn') }}", "No system turn"},
+      {"{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}", "too deeply"},
+      {"{{ " + std::string(9999, '(') + " }}", "too deeply"},
+      {grow("[n.v]"), "too deeply"},
+      {grow("[n.v, n.v]"), "too large"},
+      {grow("n.v ~ n.v"), "too large"},
+      {"{{ 'x' * 10 ** 12 }}", "too large"},
+      {"{% set r = range(99999) %}{% for a in r %}{% for b in r %}{% endfor %}{% endfor %}", "too many steps"}};
+  for (const auto& bad : cases) EXPECT_TRUE(refuses([&] { render(bad.first); }, {bad.second})) << bad.second;
+}
+
+}  // namespace
+}  // namespace lfm
