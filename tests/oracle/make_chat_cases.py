@@ -70,7 +70,8 @@ d | tojson(indent=2), [{}, []] | tojson(indent=1), d | tojson(sort_keys=true, se
 'é🙂\x7f' | tojson(ensure_ascii=true), n | tojson(indent=0)
 s.strip(), s.lstrip(' H'), s.rstrip('\u3000京'), s | trim, 'xax' | trim('x'), none | trim, missing | trim
 s.split(), s.split(none, 1), 'a,b,,c'.split(','), 'a,b,c'.split(',', 1), 'a,b,c'.rsplit(',', 1), ''.split(',')
-s.startswith((' H', 'x')), s.endswith('x'), s.find('w'), s.rfind('l'), s.find('z'), s.count('l'), 'a\r\nb\n'.splitlines()
+s.startswith((' H', 'x')), s.endswith('x'), s.find('w'), s.rfind('l'), s.find('z'), s.count('l')
+'a\r\nb\n'.splitlines()
 s.replace('l', 'L', 2), 'aé'.replace('', '-'), 12 | replace(1, 3), 'ab'.removeprefix('a'), 'ab'.removesuffix('a')
 s | upper, 'Straße' | upper, 'ΟΔΟΣ İ' | lower, 'éCOLE x' | capitalize, "it's a-b (cD)" | title, '-'.join(['a', 'b'])
 '{} {{}} {x} {}'.format(1, 'b', x=none), '{1}{0}'.format(1, 2), '%s=%d%% %r' % ('a', 1, 'b'), '%s' | format(n)
@@ -78,14 +79,16 @@ s | length, d | length, missing | length, n | first, n | last, [] | first, n | r
 n | sort, n | sort(reverse=true), people | sort(attribute='name') | join(',', attribute='name'), d | dictsort
 n | min, n | max, n | sum, people | sum('age'), people | max(attribute='age'), ['a', 'A', 1, 1.0] | unique | list
 people | selectattr('pet') | list, people | rejectattr('age', '>', 7) | map(attribute='name') | map('upper') | list
-people | map(attribute='pet', default='-') | list, n | select('odd') | list, n | reject('in', [1]) | list, none | select | list
+people | map(attribute='pet', default='-') | list
+n | select('odd') | list, n | reject('in', [1]) | list, none | select | list
 'yes' if [] | select else 'no', 'yes' if {}.items() else 'no', missing | items | list
 missing | default('x'), none | default('x'), '' | default('x', true), missing | d, missing | default(none)
 '12' | int, ' 1.9 ' | int, 'x' | int(5), -1.9 | int, '2.5' | float, none | float, -3 | abs, n | string, true | string
 'a\n\nb\n' | indent, 'a\n\nb' | indent(2, true), 'a\n\nb' | indent('>', blank=true)
 '<a>' | e, '<' + '<' | safe, '<' ~ '<' | safe, ('<' | safe | trim) + '"'
 missing is defined, missing is iterable, missing is sequence, d is sequence, d is mapping, s is iterable, 1 is iterable
-true is number, true is integer, 1 is true, none is none, 1.0 is float, 4 is divisibleby 2, 3 is not even, 0 is sameas false
+true is number, true is integer, 1 is true, none is none, 1.0 is float, 4 is divisibleby 2
+3 is not even, 0 is sameas false
 range(3) | list, range(5, 0, -2) | list, range(1, 4)[-1], dict(a=1), namespace(a=1).a, strftime_now('%%')
 bos_token, eos_token, pad_token, unk_token, tools, documents, add_generation_prompt
 missing.x
@@ -110,13 +113,16 @@ STATEMENTS = [
     "a\n  {# note #}\nb {#- note -#} c\n  {{ 1 }}\nd { } }} %}",
     "a\r\n{% if true %}\r\n{{ 'b\r\nc' }}\r{% endif %}\r\n",
     "{{ {'a': {'b': '}}'}}}}",
-    "{% set x = 1 %}{% for i in n %}{{ x }}{% set x = i %}{{ x }}{% endfor %}{{ x }}{% if x %}{% set y = 2 %}{% endif %}{{ y }}",
-    "{% for i in n %}{{ [loop.index, loop.revindex, loop.revindex0, loop.length, loop.previtem, loop.nextitem] }}{% endfor %}",
+    "{% set x = 1 %}{% for i in n %}{{ x }}{% set x = i %}{{ x }}{% endfor %}{{ x }}",
+    "{% if 1 %}{% set y = 2 %}{% endif %}{{ y }}",
+    "{% for i in n %}{{ [loop.index, loop.revindex, loop.revindex0, loop.length] }}{% endfor %}",
+    "{% for i in n %}{{ [loop.previtem, loop.nextitem] }}{% endfor %}",
     "{% for i in n if i > 1 %}{{ i }}{{ loop.last }}{% endfor %}{% for i in [] %}a{% else %}b{% endfor %}",
     "{% for i in range(9) %}{% if i == 1 %}{% continue %}{% elif i == 4 %}{% break %}{% endif %}{{ i }}{% endfor %}",
     "{% for i in n %}{% break %}{% else %}b{% endfor %}",
-    "{% for a, (b, c) in [(1, 'xy')] %}{% for k in d %}{{ loop.index }}{{ k }}{% endfor %}{{ loop.index }}{{ c }}{% endfor %}",
-    "{% set a, b = 1, 2 %}{% set t | upper | trim %} x{{ a }}{{ b }} {% endset %}{{ t }}{% filter lower %}AB{% endfilter %}",
+    "{% for a, (b, c) in [(1, 'xy')] %}{% for k in d %}{{ loop.index }}{% endfor %}{{ loop.index ~ c }}{% endfor %}",
+    "{% set a, b = 1, 2 %}{% set t | upper | trim %} x{{ a }}{{ b }} {% endset %}{{ t }}",
+    "{% filter lower %}AB{% endfilter %}",
     "{% macro f(a, b=a + 1, c=0) %}{{ a }}{{ b }}{{ c }}{{ g }}{% endmacro %}{% set g = 'g' %}{{ f(1) + f(1, c=5) }}",
     "{% macro f(k) %}{{ k }}{{ f(k - 1) if k }}{{ i }}{% endmacro %}{% for i in [7] %}{{ f(3) }}{% endfor %}",
     "{% set odd = n | select('odd') %}{{ odd | first }}{{ odd | list }}{{ odd | list }}",

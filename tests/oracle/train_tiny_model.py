@@ -6,6 +6,7 @@ import math
 import random
 import sys
 from pathlib import Path
+from typing import Any
 
 import torch
 from tiny_model_text import FACTS, document
@@ -106,8 +107,8 @@ def train(out: Path, tokenizer: Tokenizer, rng: random.Random) -> None:
 
 def report(out: Path) -> None:
     """Asks the saved model every question that it was taught."""
-    model = AutoModelForCausalLM.from_pretrained(out, dtype=torch.float32)
-    tokenizer = AutoTokenizer.from_pretrained(out)
+    model: Any = AutoModelForCausalLM.from_pretrained(out, dtype=torch.float32)
+    tokenizer: Any = AutoTokenizer.from_pretrained(out)
     right = []
     for *questions, answer in (fact.split("|") for fact in FACTS.splitlines()):
         for question in questions:

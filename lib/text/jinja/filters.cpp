@@ -169,7 +169,7 @@ Value to_float(const Value& subject, const Arguments& arguments) {
 }
 
 Value to_int(const Value& subject, const Arguments& arguments) {
-  const Value otherwise = or_else(arguments.bind({"default"})[0], int64_t{0});
+  Value otherwise = or_else(arguments.bind({"default"})[0], int64_t{0});
   if (subject.is_integral()) return subject.integer();
   const auto value = as_real(subject);
   if (!value || !std::isfinite(*value)) return otherwise;
