@@ -63,6 +63,8 @@ class FileSet {
 
   /// Sorted by path.
   virtual const std::vector<FileEntry>& list() const = 0;
+  /// False behind a plain URL, where `open` may find more than `list` shows.
+  virtual bool lists_everything() const { return true; }
   virtual SourcePtr open(const std::string& path) const = 0;
 
   /// A hint that these first bytes are about to be read, so that a remote set can fetch them all in one round trip.

@@ -16,6 +16,10 @@ struct GgufFile {
   uint64_t data_start = 0;
 };
 
+/// Holds the header of a model with 200,000 tokens or so. No field gives a header's length, so this much of a remote
+/// file is requested at once, and taken only as far as the header goes.
+inline constexpr uint64_t kUsualGgufHeaderBytes = 9 << 20;
+
 bool is_gguf(const ByteSource& source);
 
 /// Reads the header alone, and checks the rules that llama.cpp's loader checks.

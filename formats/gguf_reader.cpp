@@ -78,11 +78,13 @@ class Cursor {
     window_.erase(0, position_ - window_start_);
     window_start_ = position_;
     const uint64_t held = window_.size();
-    window_.resize(std::min(std::max(count, kWindowBytes), source_.size() - position_));
+    // Past the prefix that was requested, each read of a remote file is a round trip: take a quarter more at a time.
+    const uint64_t step = position_ + kWindowBytes <= kUsualGgufHeaderBytes ? kWindowBytes : position_ / 4;
+    window_.resize(std::min(std::max(count, step), source_.size() - position_));
     source_.read(position_ + held, std::as_writable_bytes(std::span(window_)).subspan(held));
   }
 
-  static constexpr uint64_t kWindowBytes = 1 << 20;
+  static constexpr uint64_t kWindowBytes = 128 << 10;
 
   const ByteSource& source_;
   std::string window_;

@@ -8,6 +8,8 @@ namespace lfm::limits {
 inline constexpr uint64_t kSafetensorsHeaderBytes = 100'000'000;  // The format's own limit.
 inline constexpr uint64_t kGgufHeaderBytes = 256 << 20;
 inline constexpr uint64_t kTextFileBytes = 256 << 20;
+inline constexpr uint64_t kUnrangedBytes = 32 << 20;  // How far we read from a server that ignores ranges.
+inline constexpr int64_t kTapValues = 1 << 24;
 inline constexpr uint64_t kTensors = 1 << 20;
 inline constexpr uint64_t kGgufKeys = 1 << 16;
 inline constexpr uint64_t kGgufArrayElements = 1 << 24;

@@ -8,6 +8,7 @@
 #include <thread>
 #include <vector>
 
+#include "formats/limits.h"
 
 namespace lfm {
 namespace {
@@ -163,7 +164,7 @@ void Download::accept(const Url& from) {
   }
 
   if (response.status == 200) {
-    if (position_ > kUnrangedBytes || (position_ > 0 && !range_ignored_ && end_ != kWhole)) {
+    if (position_ > limits::kUnrangedBytes || (position_ > 0 && !range_ignored_ && end_ != kWhole)) {
       throw Error(name, "the server ignores range requests", "Download the file and pass its path");
     }
     range_ignored_ = true;

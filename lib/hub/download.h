@@ -12,8 +12,6 @@
 
 namespace lfm {
 
-inline constexpr uint64_t kUnrangedBytes = 32 << 20;  // How far we read from a server that ignores ranges.
-
 /// The server understood the request and turned it down, so a retry would not help.
 class Refusal : public Error {
  public:

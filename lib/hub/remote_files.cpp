@@ -8,6 +8,7 @@
 #include <thread>
 #include <utility>
 
+#include "formats/limits.h"
 #include "lib/hub/hub_name.h"
 
 namespace lfm {
@@ -22,6 +23,8 @@ class WebFolder final : public RemoteFiles {
       : client_(std::move(client)), url_(std::move(url)), file_(std::move(file)), name_(url_.sibling("").display()) {}
 
   const std::string& name() const override { return name_; }
+
+  bool lists_everything() const override { return false; }
 
   const std::vector<FileEntry>& list() const override {
     const std::lock_guard lock(mutex_);
@@ -86,7 +89,7 @@ void RemoteFile::start(uint64_t bytes) const {
     web_page_ = download_->is_web_page();
     size_ = resource_.size();
     if (!size_) {
-      std::optional<std::string> content = download_->read_rest(kUnrangedBytes);
+      std::optional<std::string> content = download_->read_rest(limits::kUnrangedBytes);
       if (!content) {
         throw Error(name(), "the server neither honours range requests nor tells the file's size",
                     "Download the file and pass its path");
@@ -94,7 +97,7 @@ void RemoteFile::start(uint64_t bytes) const {
       prefix_ = std::move(*content);
       size_ = prefix_.size();
     }
-    prefix_end_ = std::min(*size_, range_ignored_ ? kUnrangedBytes : bytes);
+    prefix_end_ = std::min(*size_, range_ignored_ ? limits::kUnrangedBytes : bytes);
   } catch (const Error&) {
     failure_ = std::current_exception();
     throw;

@@ -8,6 +8,7 @@
 #include <nlohmann/json.hpp>
 
 #include "formats/json.h"
+#include "formats/limits.h"
 #include "formats/local_file.h"
 #include "lib/hub/remote_files.h"
 
@@ -69,7 +70,7 @@ Snapshot listed_snapshot(const HubName& name, const std::shared_ptr<HttpClient>&
   Resource resource(client, hub_url(settings, path), where, true);
   std::optional<std::string> text;
   try {
-    text = Download(resource, 0, Download::kWhole).read_rest(kUnrangedBytes);
+    text = Download(resource, 0, Download::kWhole).read_rest(limits::kUnrangedBytes);
   } catch (const Unreachable& error) {
     if (!cached_snapshot(name, settings)) throw;
     throw Unreachable(error.where(), error.cause(), "Set HF_HUB_OFFLINE=1 to use the copy in the local Hub cache");

@@ -6,6 +6,7 @@
 #include <cctype>
 #include <iterator>
 #include <map>
+#include <nlohmann/json.hpp>
 
 #include "formats/gguf.h"
 #include "formats/limits.h"
@@ -27,9 +28,9 @@ std::string lowercase(std::string text) {
 /// The folder part of `path`, with its slash.
 std::string folder_of(const std::string& path) { return path.substr(0, path.rfind('/') + 1); }
 
-std::vector<FileEntry> gguf_models(const FileSet& files) {
+std::vector<FileEntry> gguf_models(std::span<const FileEntry> files) {
   std::map<std::string, std::optional<uint64_t>> sizes;
-  for (const FileEntry& file : files.list()) {
+  for (const FileEntry& file : files) {
     if (!file.path.ends_with(".gguf")) continue;
     const std::optional<SplitName> split = SplitName::parse(file.path);
     auto& size =
@@ -42,6 +43,21 @@ std::vector<FileEntry> gguf_models(const FileSet& files) {
   return models;
 }
 
+/// The list of files, with the sizes of GGUF files that it lacks learned from a request for one byte of each.
+std::vector<FileEntry> with_gguf_sizes(const FileSet& files) {
+  std::vector<FileEntry> list = files.list();
+  const auto lacks_size = [](const FileEntry& file) { return !file.size && file.path.ends_with(".gguf"); };
+  std::vector<FileSet::Prefix> probes;
+  for (const FileEntry& file : list) {
+    if (lacks_size(file)) probes.push_back({file.path, 1});
+  }
+  files.prefetch(probes);
+  for (FileEntry& file : list) {
+    if (lacks_size(file)) Findings().attempt("unsized", [&] { file.size = files.open(file.path)->size(); });
+  }
+  return list;
+}
+
 /// True if the name, without its part numbers, ends in the whole word `selector`: "Q4_K" does not pick "Q4_K_M".
 bool is_selected(const std::string& path, const std::string& selector) {
   const std::optional<SplitName> split = SplitName::parse(path);
@@ -52,7 +68,7 @@ bool is_selected(const std::string& path, const std::string& selector) {
 }
 
 std::string pick_gguf(const Location& location) {
-  const std::vector<FileEntry> models = gguf_models(*location.files);
+  const std::vector<FileEntry> models = gguf_models(location.files->list());
   if (models.empty()) {
     throw Error(location.files->name(),
                 location.selector.empty() ? fmt::format("there is no {}, shard index or GGUF file", kSingleFile)
@@ -69,7 +85,11 @@ std::string pick_gguf(const Location& location) {
     throw Error(location.files->name(), "no GGUF file is named " + location.selector,
                 "Run `lfmtool inspect` without it to list the files");
   }
-  throw SeveralModels(location.files->name(), matches.empty() ? models : matches);
+  std::vector<FileEntry> choices = gguf_models(with_gguf_sizes(*location.files));
+  std::erase_if(choices, [&](const FileEntry& model) {
+    return !matches.empty() && std::ranges::count(matches, model.path, &FileEntry::path) == 0;
+  });
+  throw SeveralModels(location.files->name(), std::move(choices));
 }
 
 void append(Checkpoint& checkpoint, SourcePtr file, std::vector<Tensor> tensors) {
@@ -81,7 +101,7 @@ void append(Checkpoint& checkpoint, SourcePtr file, std::vector<Tensor> tensors)
 void read_parts(const FileSet& files, const std::vector<std::string>& paths, Findings& findings,
                 const std::function<void(size_t part, const SourcePtr&)>& read) {
   for (size_t i = 0; i < paths.size(); ++i) {
-    const bool listable = !files.list().empty() && paths[i].find('/') == std::string::npos;
+    const bool listable = files.lists_everything() && !files.list().empty() && paths[i].find('/') == std::string::npos;
     if (listable && !files.contains(paths[i])) {
       findings.add("missing-shard", Severity::Error, files.name(), "the shard " + paths[i] + " is missing",
                    "Download it again");
@@ -106,7 +126,7 @@ void open_gguf(Checkpoint& checkpoint, const std::string& path, Findings& findin
   }
   checkpoint.container = Container::Gguf;
   checkpoint.asset = [](const std::string&) { return std::nullopt; };
-  prefetch(files, paths);
+  prefetch(files, {paths.begin() + 1, paths.end()}, {{paths.front(), kUsualGgufHeaderBytes}});
   read_parts(files, paths, findings, [&](size_t part, const SourcePtr& source) {
     GgufFile file = read_gguf(source);
     const int64_t count = std::max<int64_t>(file.metadata.integer("split.count").value_or(1), 1);
@@ -151,6 +171,7 @@ std::vector<std::string> safetensors_paths(const FileSet& files, Findings& findi
                          [](const auto& path) { return path.starts_with("model"); });
     prefetch(files, paths, small);
     paths = read_shard_index(*files.open(kIndexFile));
+    prefetch(files, paths);  // Those that the guess missed.
   }
   for (const std::string& path : present) {
     if (std::ranges::binary_search(paths, path)) continue;
@@ -196,6 +217,10 @@ void open_safetensors(Checkpoint& checkpoint, const std::vector<std::string>& pa
 }
 
 }  // namespace
+
+Json json_asset(const Checkpoint& checkpoint, const std::string& name) {
+  return parse_json_object(checkpoint.asset(name).value_or("{}"), checkpoint.where + "/" + name);
+}
 
 SeveralModels::SeveralModels(const std::string& where, std::vector<FileEntry> found)
     : Error(where, fmt::format("there are {} GGUF models, such as {}", found.size(), found.front().path),

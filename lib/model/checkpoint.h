@@ -32,6 +32,9 @@ struct Checkpoint {
   std::function<std::optional<std::string>(const std::string& name)> asset;
 };
 
+/// An asset such as "config.json", parsed. An empty object if there is none.
+Json json_asset(const Checkpoint& checkpoint, const std::string& name);
+
 /// Thrown for a source that holds several GGUF models, of which none was picked.
 struct SeveralModels : Error {
   SeveralModels(const std::string& where, std::vector<FileEntry> found);

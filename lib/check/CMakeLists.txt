@@ -1,0 +1,1 @@
+lfm_library(check PUBLIC lfm_model lfm_support)

@@ -1,0 +1,1 @@
+lfm_library(ledger PUBLIC lfm_model lfm_support)
