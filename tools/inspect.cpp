@@ -32,8 +32,10 @@ class Planner {
   }
 
   std::vector<std::string> types() const {
-    if (model_) return preset_names();
-    return {"BF16", "Q8_0", "Q6_K", "Q5_K", "Q4_K", "Q3_K", "Q2_K"};
+    if (!model_) return {"BF16", "Q8_0", "Q6_K", "Q5_K", "Q4_K", "Q3_K", "Q2_K"};
+    std::vector<std::string> names = preset_names();
+    std::erase_if(names, [](const std::string& name) { return name.starts_with("int"); });  // Meant for bundles.
+    return names;
   }
 
   Planned plan(const std::string& type) const {

@@ -114,7 +114,7 @@ function showPlot() {
   const last = data.curve.at(-1), weights = data.tensor_bytes;
   const lines = [['total', 'this model', 'var(--accent)']];
   if (last.fully_allocated !== last.total) lines.push(['fully_allocated', 'windows fully allocated', '#2a9d8f']);
-  if (last.all_attention !== null && lines.every(([key]) => last[key] !== last.all_attention)) {
+  if (last.all_attention > last.fully_allocated) {
     lines.push(['all_attention', 'attention in every layer', '#e07b39']);
   }
   const most = weights + Math.max(1, ...lines.map(([key]) => last[key]));

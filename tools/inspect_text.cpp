@@ -150,6 +150,11 @@ void print_layers(const Ledger& ledger, bool each) {
                     feed_forwards.back(), count_text(layer.feed_forward_parameters)});
   }
   if (each) return print_table(rows, "rlrlr");
+  if (std::ranges::all_of(ledger.layers,
+                          [](const LayerEntry& layer) { return layer.mixer.empty() || layer.feed_forward.empty(); })) {
+    for (size_t i = 0; i < mixers.size(); ++i) mixers[i] += feed_forwards[i];
+    return print_strip("block", mixers);
+  }
   print_strip("mixer", mixers);
   print_strip("FFN", feed_forwards);
 }
@@ -167,8 +172,7 @@ void print_cache(const Inspection& inspection) {
   if (cache.fully_allocated_bytes != cache.total_bytes) {
     print_line(fmt::format("  {} where windowed layers are fully allocated", memory_text(cache.fully_allocated_bytes)));
   }
-  if (cache.all_attention_bytes && cache.all_attention_bytes != cache.total_bytes &&
-      cache.all_attention_bytes != cache.fully_allocated_bytes) {
+  if (cache.all_attention_bytes > cache.fully_allocated_bytes) {
     print_line(fmt::format("  {} if every layer had full attention", memory_text(*cache.all_attention_bytes)));
   }
 }

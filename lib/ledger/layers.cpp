@@ -67,8 +67,7 @@ class LayerReader {
 
   /// The side of a matrix that is not the residual stream's. Counting parameters sees through packing and transposing.
   int64_t width(const Item* item) {
-    if (item && item->parameters && hidden_ > 0 && *item->parameters % hidden_ == 0)
-      return *item->parameters / hidden_;
+    if (item && item->parameters && hidden_ > 0 && *item->parameters % hidden_ == 0) return *item->parameters / hidden_;
     no_cache("has a mixer whose width cannot be told");
     return 0;
   }
