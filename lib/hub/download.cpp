@@ -263,6 +263,9 @@ Refusal explain_refusal(const std::string& name, const Response& response, bool 
     return {name, "the Hub does not accept the token", "Make a new token, then " + sign_in};
   }
   if (code == "RepoNotFound" || status == 401 || status == 404) {
+    if (code.empty() && name.find('@') != std::string::npos) {  // Mirrors give no code.
+      return {name, "the Hub has no such repository or revision", "Check the name, and the branch, tag or commit"};
+    }
     // The Hub answers alike for both, so as not to reveal which private repositories exist.
     if (token.empty()) {
       return {name, "not found on the Hub: the name is misspelt, or the repository is private",
