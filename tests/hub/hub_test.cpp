@@ -1,8 +1,11 @@
 #include <cstdlib>
 #include <random>
 
+#include "formats/gguf.h"
+#include "formats/safetensors.h"
 #include "lib/hub/hub_name.h"
 #include "lib/hub/location.h"
+#include "lib/model/checkpoint.h"
 #include "tests/hub/test_hub.h"
 #include "tests/support/testing.h"
 
@@ -264,6 +267,48 @@ TEST_F(Hub, ServesPlainUrlsWithoutTheToken) {
   EXPECT_TRUE(
       refuses([&] { location.files->open("gone")->size(); }, {"/plain/files/gone: the server has no such file"}));
   for (const auto& request : hub.seen()) EXPECT_EQ(request.authorization, "");
+}
+
+Checkpoint opened(const Location& location) {
+  Findings findings;
+  Checkpoint checkpoint = open_checkpoint(location, findings);
+  findings.throw_first_error();
+  return checkpoint;
+}
+
+TEST_F(Hub, OpensShardsWithoutWaitingForTheirIndex) {
+  std::string weight_map;
+  for (const std::string part : {"1", "2", "3"}) {
+    const std::string file = "model-0000" + part + "-of-00003.safetensors";
+    hub.files[file] = safetensors_header({{{part, Type::U8, {3 * kMiB}, nullptr, 0, 3 * kMiB}}}, {}) + big;
+    weight_map.append(weight_map.empty() ? "\"" : ",\"").append(part).append("\":\"").append(file).append("\"");
+  }
+  hub.files["model.safetensors.index.json"] = R"({"weight_map":{)" + weight_map + "}}";
+  hub.gather = 5;  // Config, index and shards are answered only once all have been asked for.
+  const Location location = open();
+  EXPECT_EQ(opened(location).tensors.size(), 3);
+  EXPECT_EQ(location.transfer().requests, 6);
+  EXPECT_LT(location.transfer().bytes, kMiB);
+  EXPECT_EQ(opened(open(hub.url() + "/plain/files/")).tensors.size(), 3);
+}
+
+TEST_F(Hub, ReadsALongGgufHeaderInOneRequestAndListsTheChoices) {
+  GgufMetadata metadata;
+  metadata.set("tokenizer.ggml.tokens", GgufArray(std::vector<std::string>(80'000, std::string(92, 't'))));
+  const GgufLayout layout = lay_out_gguf(metadata, {{{"t", Type::I8, {3 * kMiB}, nullptr, 0, 3 * kMiB}}});
+  hub.files["m-Q4_0.gguf"] = layout.header + big;
+  hub.redirect = true;
+  const Location location = open("acme/model:q4_0");
+  EXPECT_EQ(opened(location).tensors.size(), 1);
+  EXPECT_EQ(location.transfer().requests, 3);  // List, redirect, header.
+  EXPECT_LT(location.transfer().bytes, layout.header.size() * 11 / 10);
+  try {
+    opened(open());
+    ADD_FAILURE() << "one of two models was picked";
+  } catch (const SeveralModels& several) {
+    ASSERT_EQ(several.models.size(), 2);
+    EXPECT_EQ(several.models[0].size, layout.file_bytes);
+  }
 }
 
 }  // namespace

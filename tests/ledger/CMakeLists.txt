@@ -1,0 +1,1 @@
+lfm_tests(ledger lfm_ledger lfm_plan)
