@@ -289,7 +289,7 @@ TEST_F(Hub, OpensShardsWithoutWaitingForTheirIndex) {
   EXPECT_EQ(opened(location).tensors.size(), 3);
   EXPECT_EQ(location.transfer().requests, 6);
   EXPECT_LT(location.transfer().bytes, kMiB);
-  EXPECT_EQ(opened(open(hub.url() + "/plain/files/")).tensors.size(), 3);
+  EXPECT_EQ(opened(locate(hub.url() + "/plain/files/", {.endpoint = hub.url() + "/hub"})).tensors.size(), 3);
 }
 
 TEST_F(Hub, ReadsALongGgufHeaderInOneRequestAndListsTheChoices) {
