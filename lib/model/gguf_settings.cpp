@@ -74,6 +74,7 @@ class Reader {
     if (metadata_.integer(full("attention.sliding_window")).value_or(0) > 0)
       refuse("attention.sliding_window", "is not implemented for this family");
     settings_.tied_head = tensor(Role::Head, kNoLayer) == nullptr;
+    model_.origins.push_back({&Settings::tied_head, "the absence of a head", false});
     if (std::ranges::count(model_.family->keys, SettingField(&Settings::qkv_bias), &ConfigKey::field) > 0) {
       settings_.qkv_bias = tensor(Role::QueryBias, 0) != nullptr;
       settings_.output_bias = tensor(Role::AttentionOutBias, 0) != nullptr;

@@ -75,7 +75,7 @@ Tensor slice_rows(const Tensor& tensor, int64_t first_row, Shape shape) {
 
 Tensor stack(std::vector<Tensor> parts) {
   if (std::ranges::count(parts, parts[0].type, &Tensor::type) != std::ssize(parts)) {
-    for (Tensor& part : parts) part = transform(part, [](int64_t, std::span<float>) {});
+    for (Tensor& part : parts) part = widened(part);
   }
   Tensor stacked{parts[0].name, parts[0].type, parts[0].shape};
   stacked.shape.insert(stacked.shape.begin(), std::ssize(parts));
@@ -112,6 +112,10 @@ Tensor transform(const Tensor& base, RowFunction change) {
   return {base.name,  Type::F32,
           base.shape, std::make_shared<Computed>(base, bytes, base.row_length() * sizeof(float), fill),
           0,          bytes};
+}
+
+Tensor widened(const Tensor& base) {
+  return transform(base, [](int64_t, std::span<float>) {});
 }
 
 Tensor constant(std::string name, const std::vector<float>& values) {

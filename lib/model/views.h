@@ -24,6 +24,9 @@ using RowFunction = std::function<void(int64_t first_row, std::span<float> value
 /// A float32 tensor with the name and shape of `base`, whose values are those of `base` after `change`.
 Tensor transform(const Tensor& base, RowFunction change);
 
+/// The same values as float32.
+Tensor widened(const Tensor& base);
+
 Tensor constant(std::string name, const std::vector<float>& values);
 
 }  // namespace lfm

@@ -134,7 +134,18 @@ bool PlannedTensor::is_requantized() const {
   return !is_plain_float(source.stored) && !is_copied() && is_quantized(encoding.type);
 }
 
-uint64_t Plan::tensor_bytes() const {
+std::optional<uint32_t> Plan::file_type() const {
+  if (recipe.file_type) return recipe.file_type;
+  const Type type = std::ranges::find(tensors, Role::Embedding, [](const PlannedTensor& tensor) {
+                      return tensor.source.role;
+                    })->encoding.type;
+  const bool uniform = std::ranges::all_of(tensors, [&](const PlannedTensor& tensor) {
+    return tensor.encoding.type == type || !is_quantizable(tensor.source.role);
+  });
+  return uniform && is_plain_float(type) ? preset(name_of(type)).file_type : std::nullopt;
+}
+
+uint64_t bytes_of(std::span<const PlannedTensor> tensors) {
   uint64_t total = 0;
   for (const PlannedTensor& tensor : tensors) total += tensor.output().bytes;
   return total;

@@ -21,6 +21,8 @@ struct PlannedTensor {
   bool is_requantized() const;
 };
 
+uint64_t bytes_of(std::span<const PlannedTensor> tensors);
+
 struct Plan {
   Recipe recipe;
   Container container;
@@ -28,8 +30,10 @@ struct Plan {
   Model model;
   std::vector<PlannedTensor> tensors;
 
-  uint64_t tensor_bytes() const;
+  uint64_t tensor_bytes() const { return bytes_of(tensors); }
   int64_t parameters() const;
+  /// GGUF's label for the mix: the recipe's own, or else that of the one float type that all matrices have.
+  std::optional<uint32_t> file_type() const;
 };
 
 Plan make_plan(Model model, const Recipe& recipe, Container container);

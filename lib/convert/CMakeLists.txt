@@ -1,0 +1,2 @@
+lfm_library(convert PUBLIC lfm_plan lfm_support)
+target_compile_definitions(lfm_convert PRIVATE LFM_VERSION="${PROJECT_VERSION}")

@@ -1,0 +1,180 @@
+#include "lib/convert/assets.h"
+
+#include <algorithm>
+#include <nlohmann/json.hpp>
+#include <sstream>
+
+#include "lib/model/config.h"
+#include "lib/model/gguf_settings.h"
+#include "lib/model/sampling.h"
+
+namespace lfm {
+namespace {
+
+constexpr const char* kConfig = "config.json";
+constexpr const char* kGenerationConfig = "generation_config.json";
+constexpr const char* kCard = "README.md";
+constexpr std::string_view kAssetNames[] = {kConfig,
+                                            kGenerationConfig,
+                                            kCard,
+                                            "tokenizer.json",
+                                            "tokenizer_config.json",
+                                            "special_tokens_map.json",
+                                            "added_tokens.json",
+                                            "vocab.json",
+                                            "merges.txt",
+                                            "tokenizer.model",
+                                            "chat_template.jinja",
+                                            "chat_template.json",
+                                            "additional_chat_templates/tool_use.jinja",
+                                            "LICENSE",
+                                            "LICENSE.txt",
+                                            "LICENSE.md",
+                                            "LICENCE",
+                                            "NOTICE",
+                                            "USE_POLICY.md"};
+
+/// A field of the model card, and the GGUF key that holds it.
+constexpr std::pair<const char*, const char*> kLicenceKeys[] = {
+    {"license", "general.license"}, {"license_name", "general.license.name"}, {"license_link", "general.license.link"}};
+constexpr std::string_view kHubUrl = "https://huggingface.co/";
+
+std::string trimmed(const std::string& text) {
+  constexpr const char* kNoise = " \t\r\"'";
+  const size_t first = text.find_first_not_of(kNoise);
+  return first == std::string::npos ? "" : text.substr(first, text.find_last_not_of(kNoise) + 1 - first);
+}
+
+/// The top-level fields of a card's YAML front matter, each a scalar or a list of scalars.
+std::map<std::string, std::vector<std::string>> read_card(std::string_view card) {
+  std::map<std::string, std::vector<std::string>> fields;
+  std::istringstream lines{std::string(without_bom(card))};
+  std::string line, key;
+  if (!std::getline(lines, line) || trimmed(line) != "---") return fields;
+  while (std::getline(lines, line) && trimmed(line) != "---") {
+    line = line.substr(0, line.find(" #"));
+    std::string value;
+    if (trimmed(line).starts_with("- ")) {
+      value = trimmed(trimmed(line).substr(2));
+    } else if (const size_t colon = line.find(':'); colon != std::string::npos) {
+      key = line.substr(0, colon);
+      value = trimmed(line.substr(colon + 1));
+    }
+    const bool is_list = value.starts_with('[') && value.ends_with(']');
+    std::istringstream items(is_list ? value.substr(1, value.size() - 2) : value);
+    for (std::string item; std::getline(items, item, is_list ? ',' : '\n');) fields[key].push_back(trimmed(item));
+  }
+  return fields;
+}
+
+std::string base_model_key(size_t index, const char* field) {
+  return "general.base_model." + std::to_string(index) + "." + field;
+}
+
+void write_card(const Checkpoint& source, GgufMetadata& metadata) {
+  auto card = read_card(source.asset(kCard).value_or(""));
+  for (const auto& [field, key] : kLicenceKeys) {
+    if (!card[field].empty()) metadata.set(key, card[field].front());
+  }
+  const std::vector<std::string>& bases = card["base_model"];
+  if (!bases.empty()) metadata.set("general.base_model.count", static_cast<uint32_t>(bases.size()));
+  for (size_t i = 0; i < bases.size(); ++i) {
+    const size_t slash = bases[i].find('/');
+    metadata.set(base_model_key(i, "name"), bases[i].substr(slash + 1));
+    if (slash != std::string::npos) metadata.set(base_model_key(i, "organization"), bases[i].substr(0, slash));
+    metadata.set(base_model_key(i, "repo_url"), std::string(kHubUrl) + bases[i]);
+  }
+}
+
+/// Empty if the metadata has nothing for a card to say.
+std::string card_from(const GgufMetadata& metadata) {
+  std::string fields, bases;
+  for (const auto& [field, key] : kLicenceKeys) {
+    if (const auto value = metadata.string(key)) fields += std::string(field) + ": " + dump_json(*value) + "\n";
+  }
+  for (size_t i = 0; const auto url = metadata.string(base_model_key(i, "repo_url")); ++i) {
+    if (url->starts_with(kHubUrl)) bases += "- " + dump_json(url->substr(kHubUrl.size())) + "\n";
+  }
+  if (!bases.empty()) fields += "base_model:\n" + bases;
+  return fields.empty() ? "" : "---\n" + fields + "---\n";
+}
+
+StringMap assets_from_gguf(const Checkpoint& source, const Model& model) {
+  const Vocabulary vocabulary = load_vocabulary(source);
+  StringMap assets = vocabulary_files(vocabulary);
+  const auto id = [](std::optional<TokenId> token) { return token ? Json(*token) : Json(); };
+  Json generation = {
+      {"bos_token_id", id(vocabulary.bos)}, {"eos_token_id", id(vocabulary.eos)}, {"pad_token_id", id(vocabulary.pad)}};
+  Json config = write_config(model);
+  config.update(generation);
+  if (vocabulary.stop_ids.size() > 1) generation["eos_token_id"] = vocabulary.stop_ids;
+  write_sampling(load_sampling(source), generation);
+  assets[kConfig] = dump_json(config, 2) + "\n";
+  assets[kGenerationConfig] = dump_json(generation, 2) + "\n";
+  if (std::string card = card_from(source.metadata); !card.empty()) assets[kCard] = std::move(card);
+  return assets;
+}
+
+/// Changes only what the conversion has made untrue, and leaves the text alone if that is nothing.
+void update_config(std::string& text, const Plan& plan) {
+  const Json original = parse_json_object(text, kConfig);
+  Json config = original;
+  config.erase("quantization_config");
+  const Model& model = plan.model;
+  if (!model.settings.tied_head) {
+    if (model.family->defaults.tied_head || config.contains("tie_word_embeddings"))
+      config["tie_word_embeddings"] = false;
+    if (config.contains("tie_embedding")) config["tie_embedding"] = false;
+  }
+  if (config.contains("vocab_size")) config["vocab_size"] = model.settings.vocabulary;
+  if (plan.container == Container::Safetensors) {
+    const Type type = std::ranges::max(plan.tensors, {}, [](const PlannedTensor& tensor) {
+                        return tensor.output().bytes;
+                      }).encoding.type;
+    const char* name = type == Type::F32 ? "float32" : type == Type::F16 ? "float16" : "bfloat16";
+    config[config.contains("torch_dtype") ? "torch_dtype" : "dtype"] = name;
+    if (config.contains("dtype")) config["dtype"] = name;
+  }
+  if (config != original) text = dump_json(config, 2) + "\n";
+}
+
+}  // namespace
+
+bool is_asset_name(const std::string& name) { return std::ranges::count(kAssetNames, name) > 0; }
+
+StringMap assets_for(const Checkpoint& source, const Plan& plan) {
+  StringMap assets;
+  if (source.container == Container::Gguf) assets = assets_from_gguf(source, plan.model);
+  for (const std::string_view name : kAssetNames) {
+    if (auto content = source.asset(std::string(name))) assets.emplace(name, std::move(*content));
+  }
+  update_config(assets.at(kConfig), plan);
+  for (auto& [name, content] : assets) {
+    // transformers cannot read a byte order mark.
+    if (plan.container == Container::Safetensors) content = std::string(without_bom(content));
+  }
+  return assets;
+}
+
+GgufMetadata metadata_for(const Checkpoint& source, const Plan& plan) {
+  GgufMetadata metadata(source.where);
+  if (source.container == Container::Gguf) {
+    for (const auto& [key, value] : source.metadata.entries()) {
+      if (!key.starts_with("split.")) metadata.append(key, value);
+    }
+  } else {
+    write_gguf_settings(plan.model, metadata);
+    const std::string& name = source.bundle ? source.bundle->info.source : source.location.name;
+    metadata.set("general.type", std::string("model"));
+    metadata.set("general.name", name.substr(name.rfind('/') + 1));
+    write_card(source, metadata);
+    write_sampling(load_sampling(source), metadata);
+    write_vocabulary(load_vocabulary(source), plan.model.settings.vocabulary, plan.model.family->gguf_architecture,
+                     metadata);
+  }
+  metadata.set("general.quantization_version", uint32_t{2});
+  if (const std::optional<uint32_t> label = plan.file_type()) metadata.set("general.file_type", *label);
+  return metadata;
+}
+
+}  // namespace lfm

@@ -1,0 +1,165 @@
+#include "lib/convert/convert.h"
+
+#include <fmt/core.h>
+#include <sys/stat.h>
+
+#include <algorithm>
+#include <cctype>
+#include <set>
+
+#include "lib/convert/assets.h"
+#include "lib/convert/journal.h"
+#include "lib/convert/stream.h"
+#include "lib/model/forms.h"
+#include "lib/support/thread_pool.h"
+
+namespace lfm {
+namespace {
+
+namespace fs = std::filesystem;
+
+/// A remote source is bound by latency, so it gets at least this many ranges in flight.
+constexpr int kRemoteThreads = 12;
+
+fs::path output_path(const ConvertOptions& options, const Recipe& recipe) {
+  fs::path path = options.output.lexically_normal();
+  if (!path.has_filename()) path = path.parent_path();
+  std::string label = recipe.name, name = path.filename();
+  if (name.empty() || name == "." || name == "..")
+    throw Error(options.output, "this is no name for an output", "Name a new file or folder");
+  for (char& letter : label)
+    letter = letter == '/' ? '_' : static_cast<char>(std::toupper(static_cast<unsigned char>(letter)));
+  if (const size_t slot = name.find("{type}"); slot != std::string::npos)
+    return path.replace_filename(name.replace(slot, 6, label));
+  if (options.recipes.size() == 1) return path;
+  const size_t stem = container_of(path) == Container::Safetensors ? name.size() : name.rfind('.');
+  return path.replace_filename(name.insert(stem, "-" + label));
+}
+
+bool is_same_file(const fs::path& a, const fs::path& b) {
+  std::error_code absent;
+  return fs::equivalent(a, b, absent);
+}
+
+/// Replacing a folder deletes it, so it must hold nothing but what a conversion would put there.
+void require_model_folder(const fs::path& folder) {
+  for (const fs::directory_entry& entry : fs::recursive_directory_iterator(folder)) {
+    const std::string name = entry.path().lexically_relative(folder);
+    if (name == "model.safetensors" || name == "additional_chat_templates" || is_asset_name(name)) continue;
+    throw Error(folder, "the folder holds " + name + ", which replacing it would delete",
+                "Choose a new folder, or empty this one");
+  }
+  if (!fs::exists(folder / "model.safetensors"))
+    throw Error(folder, "the folder holds files, but no model", "Choose a new folder, or empty this one");
+}
+
+void check_destination(const Artifact& artifact, const Checkpoint& source, bool replace) {
+  const fs::path& path = artifact.path;
+  std::error_code unreadable;
+  const fs::file_status status = fs::status(path, unreadable);
+  if (!fs::exists(status)) return;
+  for (const SourcePtr& file : source.weight_files) {
+    if (is_same_file(path, file->name()) || is_same_file(path, fs::absolute(file->name()).parent_path())) {
+      throw Error(path, "the output would replace the input", "Choose another name");
+    }
+  }
+  const bool is_folder = artifact.container == Container::Safetensors;
+  if (is_folder ? !fs::is_directory(status) : !fs::is_regular_file(status)) {
+    throw Error(path, fmt::format("this exists and is not a {}", is_folder ? "folder" : "regular file"),
+                "Choose another name; a file's ends in .gguf or .lfm");
+  }
+  if (is_folder && fs::is_empty(path)) return;
+  if (is_folder) require_model_folder(path);
+  if (!replace) throw Error(path, "the output already exists", "Add --force to replace it");
+}
+
+void check_free_space(std::span<const Artifact> artifacts) {
+  const fs::path folder = fs::absolute(artifacts.front().path).parent_path();
+  std::error_code error;
+  const uint64_t available = fs::space(folder, error).available;
+  if (error) throw system_error(folder, "cannot write into the folder", error.value());
+  uint64_t needed = 0;
+  for (const Artifact& artifact : artifacts) {
+    struct stat partial {};
+    stat(Sink::partial_weights(artifact).c_str(), &partial);
+    needed += artifact.bytes() - std::min<uint64_t>(artifact.bytes(), partial.st_blocks * 512);
+  }
+  if (needed > available) {
+    throw Error(folder, fmt::format("the output needs {} bytes of disk space and {} are free", needed, available),
+                "Free some space or choose another disk");
+  }
+}
+
+/// Empty for a source whose job is not worth resuming, or that could change unnoticed between two runs.
+std::string resumable_identity(const Checkpoint& source) {
+  std::string identity = source.location.files->revision();
+  if (!source.location.remote || identity.empty()) return "";
+  for (const SourcePtr& file : source.weight_files) identity += fmt::format(" {} {}", file->name(), file->size());
+  return identity;
+}
+
+}  // namespace
+
+Conversion plan_conversion(const Checkpoint& source, const Model& model, const ConvertOptions& options) {
+  Conversion conversion{.estimated = options.packaging.compress ||
+                                     (model.settings.tied_head && model.find(Role::Head) != nullptr)};
+  std::set<fs::path> paths;
+  for (const Recipe& recipe : options.recipes) {
+    const fs::path path = output_path(options, recipe);
+    if (!paths.insert(path).second) throw Error(path, "two outputs would have this name", "Give each type once");
+    const Plan plan = make_plan(model, recipe, container_of(path));
+    std::ranges::move(lay_out(source, plan, path, options.packaging), std::back_inserter(conversion.artifacts));
+  }
+  return conversion;
+}
+
+Converted convert(const Checkpoint& source, Model model, const ConvertOptions& options, const Progress& progress) {
+  drop_redundant_head(model);
+  Converted result{plan_conversion(source, model, options).artifacts};
+  const std::vector<Artifact>& artifacts = result.artifacts;
+  for (const Artifact& artifact : artifacts) check_destination(artifact, source, options.replace);
+  check_free_space(artifacts);
+  if (source.bundle) {
+    for (const BundleEntry& entry : source.bundle->entries) {
+      if (entry.frame_bytes == 0) require_checksum(*source.bundle, entry);  // Frames are checked as they are read.
+    }
+  }
+
+  using Staging = OutputFile::Staging;
+  const std::string identity = resumable_identity(source);
+  const Journal journal(artifacts, identity);
+  const std::optional<Journal::State> earlier = identity.empty() ? std::nullopt : journal.load();
+  result.resumed = earlier.has_value();
+  std::deque<Sink> sinks;
+  const auto keep_partials = [&](bool keep) {
+    for (Sink& sink : sinks) sink.keep_partial(keep);
+    if (!keep) journal.remove();
+  };
+  for (size_t i = 0; i < artifacts.size(); ++i) {
+    const Staging staging = earlier ? Staging::Resumed : identity.empty() ? Staging::Anonymous : Staging::Named;
+    sinks.emplace_back(artifacts[i], staging, earlier ? earlier->frames[i] : std::vector<WrittenFrame>());
+  }
+  keep_partials(result.resumed);
+
+  const int threads =
+      options.threads > 0 ? options.threads : std::max(available_cpus(), source.location.remote ? kRemoteThreads : 1);
+  try {
+    Stream(artifacts).run(sinks, earlier ? earlier->chunks : 0, threads, progress, [&](int64_t chunks) {
+      if (identity.empty()) return;
+      journal.save(chunks, sinks);
+      keep_partials(true);
+    });
+  } catch (const BadValue&) {
+    keep_partials(false);
+    throw;
+  }
+  keep_partials(false);
+  for (Sink& sink : sinks) {
+    sink.finish();
+    sink.file().sync();
+  }
+  for (Sink& sink : sinks) result.bytes.push_back(sink.commit(options.replace));
+  return result;
+}
+
+}  // namespace lfm

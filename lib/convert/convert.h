@@ -1,0 +1,41 @@
+// Converts a model to one or more outputs, from one read of its weights.
+#pragma once
+
+#include <filesystem>
+#include <vector>
+
+#include "lib/convert/artifact.h"
+#include "lib/support/progress.h"
+
+namespace lfm {
+
+struct ConvertOptions {
+  /// With several recipes, each one's name takes the place of "{type}" or else is added to the stem.
+  std::filesystem::path output;
+  std::vector<Recipe> recipes;
+  Packaging packaging;
+  bool replace = false;
+  int threads = 0;
+};
+
+/// Everything that a conversion will write.
+struct Conversion {
+  std::vector<Artifact> artifacts;
+  /// Sizes may still shrink: values decide how well a bundle compresses, and whether a stored head is needed.
+  bool estimated = false;
+};
+
+/// Reads no weights.
+Conversion plan_conversion(const Checkpoint& source, const Model& model, const ConvertOptions& options);
+
+struct Converted {
+  std::vector<Artifact> artifacts;
+  std::vector<uint64_t> bytes;  ///< Of each artifact, as written.
+  bool resumed = false;
+};
+
+/// Either every output is written whole, or none gets its name. A remote source that is pinned to a revision leaves
+/// hidden partial files when it is interrupted, and the same call carries on from them.
+Converted convert(const Checkpoint& source, Model model, const ConvertOptions& options, const Progress& progress = {});
+
+}  // namespace lfm
