@@ -61,6 +61,8 @@ Hints Hints::of(const Checkpoint& checkpoint) {
   return Hints(json_asset(checkpoint, "config.json"));
 }
 
+bool Hints::empty() const { return values_->empty(); }
+
 const Json* Hints::find(const char* key, std::optional<int> layer) const {
   const Json* value = member(values_.get(), key);
   if (value == nullptr || !value->is_array() || !layer) return value;

@@ -26,6 +26,8 @@ class Hints {
   explicit Hints(const GgufMetadata& metadata);
   static Hints of(const Checkpoint& checkpoint);
 
+  /// True for weights that come without a config.
+  bool empty() const;
   /// `model_type` or `general.architecture`.
   std::string family() const { return text({"model_type", "general.architecture"}).value_or(""); }
 

@@ -102,6 +102,7 @@ class LayerReader {
   }
 
   void read_window() {
+    if (hints_.empty()) return no_cache("may have a window, and there is no config.json to say");
     std::optional<int64_t> window = hints_.count({"sliding_window", "attention.sliding_window", "sliding_window_size",
                                                   "attention_chunk_size", "attention_window_size", "window_size"},
                                                  index_);

@@ -16,6 +16,8 @@ namespace {
 
 using Shapes = std::vector<std::pair<std::string, Shape>>;
 
+constexpr const char* kPlainConfig = R"({"model_type": "plain"})";
+
 struct Headers {
   std::vector<Tensor> tensors;
 
@@ -30,7 +32,7 @@ struct Headers {
   Headers& layer(int index, const Shapes& shapes, Type type = Type::BF16) {
     return add(fmt::format("model.layers.{}.", index), shapes, type);
   }
-  Ledger ledger(std::string_view config = "{}") const {
+  Ledger ledger(std::string_view config = kPlainConfig) const {
     return make_ledger(tensors, Hints(parse_json_object(config, "config")));
   }
 };
@@ -182,13 +184,17 @@ TEST(Ledger, SeesThroughEveryPacking) {
   using enum Type;
   const std::vector<Case> cases = {
       {"GPTQ/AWQ 4-bit",
-       "{}",
+       kPlainConfig,
        {{"qweight", I32, {8, 32}}, {"qzeros", I32, {2, 4}}, {"scales", F16, {2, 32}}, {"g_idx", I32, {64}}}},
-      {"GPTQ/AWQ 3-bit", "{}", {{"qweight", I32, {6, 32}}, {"qzeros", I32, {2, 3}}, {"scales", F16, {2, 32}}}},
-      {"F8_E4M3", "{}", {{"weight", F8_E4M3, {32, 64}}, {"weight_scale_inv", F32, {1, 1}}, {"input_scale", F32, {}}}},
-      {"NVFP4", "{}", {{"weight", U8, {32, 32}}, {"weight_scale", F8_E4M3, {32, 4}}, {"weight_scale_2", F32, {}}}},
+      {"GPTQ/AWQ 3-bit", kPlainConfig, {{"qweight", I32, {6, 32}}, {"qzeros", I32, {2, 3}}, {"scales", F16, {2, 32}}}},
+      {"F8_E4M3",
+       kPlainConfig,
+       {{"weight", F8_E4M3, {32, 64}}, {"weight_scale_inv", F32, {1, 1}}, {"input_scale", F32, {}}}},
       {"NVFP4",
-       "{}",
+       kPlainConfig,
+       {{"weight", U8, {32, 32}}, {"weight_scale", F8_E4M3, {32, 4}}, {"weight_scale_2", F32, {}}}},
+      {"NVFP4",
+       kPlainConfig,
        {{"weight_packed", U8, {32, 32}}, {"weight_scale", F8_E4M3, {32, 4}}, {"weight_global_scale", F32, {1}}}},
       {"packed 8-bit",
        R"({"quantization_config": {"config_groups": {"a": {"weights": {"num_bits": 8}}}}})",
@@ -197,7 +203,7 @@ TEST(Ledger, SeesThroughEveryPacking) {
        R"({"quantization": {"bits": 4, "model.layers.0.self_attn.k_proj": {"bits": 6}}})",
        {{"weight", U32, {32, 12}}, {"scales", F16, {32, 1}}, {"biases", F16, {32, 1}}}},
       {"bitsandbytes 4-bit",
-       "{}",
+       kPlainConfig,
        {{"weight", U8, {1024, 1}}, {"weight.absmax", F32, {32}}, {"weight.quant_state.bitsandbytes__nf4", U8, {80}}}},
   };
   for (const Case& test : cases) {
@@ -248,8 +254,9 @@ TEST(Ledger, SaysWhatItCannotKnow) {
   EXPECT_FALSE(
       attention_stack(1).layer(0, {{"mlp.gate.weight", {4, 64}}, {"mlp.bank.weight", {32, 64}}}).ledger().active.value);
 
-  for (const char* config : {R"({"num_hidden_layers": 3})", R"({"sliding_window": 8})", R"({"model_type": "bert"})",
-                             R"({"layer_types": ["full_attention", "sparse_attention"]})"}) {
+  for (const char* config :
+       {"{}", R"({"num_hidden_layers": 3})", R"({"sliding_window": 8})", R"({"model_type": "bert"})",
+        R"({"layer_types": ["full_attention", "sparse_attention"]})"}) {
     EXPECT_FALSE(cache_ledger(attention_stack(2).ledger(config), {})) << config;
   }
   EXPECT_FALSE(Headers().ledger().active.value);
