@@ -17,3 +17,13 @@ function(lfm_library name)
   target_link_libraries(lfm_${name} ${ARGN})
   set_property(GLOBAL APPEND PROPERTY LFM_LIBRARIES lfm_${name})
 endfunction()
+
+# For a library with Highway kernels.
+function(lfm_use_highway target)
+  target_link_libraries(${target} PRIVATE PkgConfig::highway)
+  target_compile_options(${target} PRIVATE -fno-tree-vectorize) # See quant/targets.h.
+  if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+    # The portable kernels then use real 128-bit vectors. Emulated ones are slow and take many minutes to compile.
+    target_compile_options(${target} PRIVATE -mssse3)
+  endif()
+endfunction()

@@ -1,2 +1,2 @@
-lfm_library(quant PRIVATE PkgConfig::highway)
-target_compile_options(lfm_quant PRIVATE -fno-tree-vectorize) # See targets.h.
+lfm_library(quant)
+lfm_use_highway(lfm_quant)

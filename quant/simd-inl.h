@@ -16,8 +16,10 @@
 
 #undef LFM_AVX512
 #undef LFM_AVX2
+#undef LFM_PORTABLE
 #define LFM_AVX512 (HWY_TARGET == HWY_AVX3_DL)
 #define LFM_AVX2 (HWY_TARGET == HWY_AVX2)
+#define LFM_PORTABLE (HWY_TARGET == HWY_SSSE3 || HWY_TARGET == HWY_EMU128)
 
 // Marks a lambda that holds vector code: compilers do not extend the enclosing target to it.
 #undef LFM_LAMBDA
@@ -49,10 +51,17 @@ HWY_INLINE void unroll(const Body& body, std::index_sequence<kIndices...> /*indi
   (body(std::integral_constant<size_t, kIndices>()), ...);
 }
 
-/// Calls `body` with each index below `kCount` as a constant, which keeps arrays of vectors in registers.
+/// Calls `body` with each index below `kCount` as a constant. Each call is compiled apart, so prefer `repeat`.
 template <size_t kCount, class Body>
 HWY_INLINE void unroll(const Body& body) {
   unroll(body, std::make_index_sequence<kCount>());
+}
+
+/// A loop that the optimizer unrolls, which keeps arrays of vectors in registers.
+template <size_t kCount, class Body>
+HWY_INLINE void repeat(const Body& body) {
+#pragma GCC unroll 64
+  for (size_t i = 0; i != kCount; ++i) body(i);
 }
 
 /// Calls `body(tag, index)` over `count` floats: whole vectors, then the rest one by one.
@@ -75,7 +84,7 @@ HWY_INLINE float max_of(VF v) { return hn::GetLane(hn::MaxOfLanes(df, v)); }
 
 /// a * b + c with one rounding on every target, so that encoders give the same bytes everywhere.
 HWY_INLINE VF fused(VF a, VF b, VF c) {
-#if HWY_TARGET == HWY_EMU128
+#if LFM_PORTABLE
   for (size_t i = 0; i < kLanes; ++i) c.raw[i] = std::fma(a.raw[i], b.raw[i], c.raw[i]);
   return c;
 #else
@@ -92,7 +101,7 @@ HWY_INLINE VF nearest(VF v) {
 /// Widens IEEE half floats, given as their bits.
 template <class D, class V16>
 HWY_INLINE hn::Vec<D> widen_half(D d, V16 bits) {
-#if HWY_TARGET == HWY_EMU128  // Highway's own turns infinities and NaNs into finite numbers.
+#if LFM_PORTABLE  // Highway's own turns infinities and NaNs into finite numbers.
   const hn::RebindToUnsigned<D> d32;
   const auto wide = hn::PromoteTo(d32, bits), magnitude = hn::And(wide, hn::Set(d32, 0x7FFF));
   const auto scaled = hn::BitCast(d32, hn::Mul(hn::BitCast(d, hn::ShiftLeft<13>(magnitude)), hn::Set(d, 0x1p112F)));
@@ -158,13 +167,13 @@ HWY_INLINE VU8 load_runs(const uint8_t* from) {
 template <class D>
 HWY_INLINE void transpose(D d, hn::Vec<D> (&rows)[kLanes]) {
   constexpr size_t kStages = kLanes == 16 ? 4 : kLanes == 8 ? 3 : 2;
-  unroll<kStages>([&](auto /*stage*/) LFM_LAMBDA {
+  repeat<kStages>([&](size_t /*stage*/) LFM_LAMBDA {
     hn::Vec<D> next[kLanes];
-    unroll<kLanes / 2>([&](auto i) LFM_LAMBDA {
+    repeat<kLanes / 2>([&](size_t i) LFM_LAMBDA {
       next[i] = hn::ConcatEven(d, rows[2 * i + 1], rows[2 * i]);
       next[i + kLanes / 2] = hn::ConcatOdd(d, rows[2 * i + 1], rows[2 * i]);
     });
-    unroll<kLanes>([&](auto i) LFM_LAMBDA { rows[i] = next[i]; });
+    repeat<kLanes>([&](size_t i) LFM_LAMBDA { rows[i] = next[i]; });
   });
 }
 

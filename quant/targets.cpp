@@ -20,7 +20,7 @@ struct NamedTarget {
   const char* name;
 };
 constexpr NamedTarget kTargets[] = {
-    {HWY_AVX3_DL, "avx512"}, {HWY_AVX2, "avx2"}, {HWY_NEON, "neon"}, {HWY_EMU128, "portable"}};
+    {HWY_AVX3_DL, "avx512"}, {HWY_AVX2, "avx2"}, {HWY_NEON, "neon"}, {HWY_SSSE3 | HWY_EMU128, "portable"}};
 
 /// What the CPU has, remembered from before anything was forced.
 int64_t usable_targets() {
@@ -43,7 +43,7 @@ std::vector<std::string> instruction_sets() {
 bool force_instruction_set(std::string_view name) {
   for (const NamedTarget& target : kTargets) {
     if (target.name != name || (usable_targets() & target.bit) == 0) continue;
-    hwy::SetSupportedTargetsForTest(target.bit);
+    hwy::SetSupportedTargetsForTest(usable_targets() & target.bit);
     return true;
   }
   return false;
@@ -52,7 +52,7 @@ bool force_instruction_set(std::string_view name) {
 std::string active_instruction_set() {
   const int64_t running = HWY_DYNAMIC_DISPATCH(running_target)();
   for (const NamedTarget& target : kTargets) {
-    if (target.bit == running) return target.name;
+    if ((target.bit & running) != 0) return target.name;
   }
   return hwy::TargetName(running);
 }

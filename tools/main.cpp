@@ -1,4 +1,4 @@
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <CLI/CLI.hpp>
 #include <algorithm>
@@ -7,6 +7,7 @@
 
 #include "formats/error.h"
 #include "lib/support/progress.h"
+#include "quant/targets.h"
 #include "tools/command.h"
 #include "tools/terminal.h"
 
@@ -68,6 +69,10 @@ int run(int argc, char** argv) {
     throw Error("command line", error.what(), "See `lfmtool --help` or `lfmtool COMMAND --help`");
   }
   if (device == "cuda") throw Error("--device cuda", "this build has no CUDA backend", "Use --device cpu");
+  if (const char* forced = std::getenv("LFMTOOL_SIMD"); forced != nullptr && !force_instruction_set(forced)) {
+    throw Error("LFMTOOL_SIMD", fmt::format("this CPU has no '{}' kernels", forced),
+                fmt::format("Choose from {}", fmt::join(instruction_sets(), ", ")));
+  }
   const auto chosen = std::ranges::find(commands(), app.get_subcommands().front()->get_name(), &CommandEntry::name);
   const Outcome outcome = chosen->command->run(common);
   flush_output();

@@ -1,0 +1,153 @@
+#include "lib/run/cpu/rows.h"
+
+#include "lib/run/cpu/matmul.h"
+#include "quant/targets.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "lib/run/cpu/rows.cpp"
+#include <hwy/foreach_target.h>
+
+#include "quant/simd-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace lfm::HWY_NAMESPACE {
+
+/// e^x to about two units in the last place. It saturates at e^-87 and e^87, so it is never subnormal or infinite.
+/// Highway's `Exp` spends half as long again on those ends.
+template <class D>
+HWY_INLINE hn::Vec<D> bounded_exp(D d, hn::Vec<D> x) {
+  x = hn::IfThenElse(hn::Gt(hn::Abs(x), hn::Set(d, 87.0F)), hn::CopySign(hn::Set(d, 87.0F), x), x);  // Keeps a NaN.
+  const auto magic = hn::Set(d, 0x1.8p23F + 127), shifted = hn::MulAdd(x, hn::Set(d, 1.44269504F), magic);
+  const auto twos = hn::Sub(shifted, magic);
+  const auto rest = hn::MulAdd(twos, hn::Set(d, 2.12194440e-4F), hn::MulAdd(twos, hn::Set(d, -0.693359375F), x));
+  auto series = hn::Set(d, 1.0F / 720);
+  constexpr float kTerms[] = {1.0F / 120, 1.0F / 24, 1.0F / 6, 0.5F, 1, 1};
+  repeat<std::size(kTerms)>([&](size_t i) LFM_LAMBDA { series = hn::MulAdd(series, rest, hn::Set(d, kTerms[i])); });
+  return hn::Mul(series, hn::BitCast(d, hn::ShiftLeft<23>(hn::BitCast(hn::RebindToUnsigned<D>(), shifted))));
+}
+
+void rms_norm_kernel(const float* x, const float* gain, float epsilon, int64_t count, float* out) {
+  VF squares = hn::Zero(df);
+  size_t i = 0;
+  for (; i + kLanes <= static_cast<size_t>(count); i += kLanes)
+    squares = hn::MulAdd(hn::LoadU(df, x + i), hn::LoadU(df, x + i), squares);
+  float sum = sum_of(squares);
+  for (; i < static_cast<size_t>(count); ++i) sum += x[i] * x[i];
+  const float scale = 1 / std::sqrt(sum / count + epsilon);
+  for_lanes(count, [&](auto d, size_t at) LFM_LAMBDA {
+    hn::StoreU(hn::Mul(hn::Mul(hn::LoadU(d, x + at), hn::Set(d, scale)), hn::LoadU(d, gain + at)), d, out + at);
+  });
+}
+
+void add_scaled_kernel(const float* x, float factor, int64_t count, float* sum) {
+  for_lanes(count, [&](auto d, size_t i) LFM_LAMBDA {
+    hn::StoreU(hn::MulAdd(hn::LoadU(d, x + i), hn::Set(d, factor), hn::LoadU(d, sum + i)), d, sum + i);
+  });
+}
+
+void rotate_kernel(const float* head, bool adjacent, const float* cosines, const float* sines, int64_t pairs,
+                   float* out) {
+  for_lanes(pairs, [&](auto d, size_t i) LFM_LAMBDA {
+    auto a = hn::LoadU(d, head + i), b = hn::LoadU(d, head + pairs + i);
+    if (adjacent) hn::LoadInterleaved2(d, head + 2 * i, a, b);
+    const auto cosine = hn::LoadU(d, cosines + i), sine = hn::LoadU(d, sines + i);
+    hn::StoreU(hn::NegMulAdd(b, sine, hn::Mul(a, cosine)), d, out + i);
+    hn::StoreU(hn::MulAdd(a, sine, hn::Mul(b, cosine)), d, out + pairs + i);
+  });
+}
+
+void finish_kernel(const cpu::Epilogue& given) {
+  const cpu::Epilogue e = given;
+  for (int64_t token = 0; token < e.tokens; ++token) {
+    float* out = e.out + token * e.stride;
+    // Rows lie too far apart for the hardware to see the pattern.
+    __builtin_prefetch(out + 12 * e.stride, 1);
+    __builtin_prefetch(out + 12 * e.stride + 16, 1);
+    for_lanes(e.width, [&](auto d, size_t i) LFM_LAMBDA {
+      auto value = hn::LoadU(d, e.block + token * cpu::kUnitRows + i);
+      if (e.gates != nullptr) {
+        const auto gate = hn::LoadU(d, e.gates + token * cpu::kUnitRows + i);
+        value = hn::Div(hn::Mul(value, gate), hn::Add(hn::Set(d, 1), bounded_exp(d, hn::Neg(gate))));
+      }
+      if (e.bias != nullptr) value = hn::Add(value, hn::LoadU(d, e.bias + i));
+      hn::StoreU(e.add ? hn::Add(value, hn::LoadU(d, out + i)) : value, d, out + i);
+    });
+  }
+}
+
+void convolve_kernel(const cpu::ConvToken& given) {
+  const cpu::ConvToken c = given;
+  const auto row = [&](int64_t position) { return c.history + position % c.depth * c.channels; };
+  float* current = row(c.position);
+  for_lanes(c.count, [&](auto d, size_t i) LFM_LAMBDA {
+    hn::StoreU(hn::Mul(hn::LoadU(d, c.projected + i), hn::LoadU(d, c.projected + 2 * c.channels + i)), d, current + i);
+  });
+  const int64_t oldest = HWY_MIN(c.tap_count - 1, c.position);
+  for (int64_t lag = oldest; lag >= 0; --lag) {
+    const float *taps = c.taps + (c.tap_count - 1 - lag) * c.channels, *inputs = row(c.position - lag);
+    for_lanes(c.count, [&](auto d, size_t i) LFM_LAMBDA {
+      const auto sum = hn::MulAdd(hn::LoadU(d, taps + i), hn::LoadU(d, inputs + i),
+                                  lag == oldest ? hn::Zero(d) : hn::LoadU(d, c.out + i));
+      hn::StoreU(lag == 0 ? hn::Mul(sum, hn::LoadU(d, c.projected + c.channels + i)) : sum, d, c.out + i);
+    });
+  }
+}
+
+float exponentiate_kernel(float* values, int64_t count) {
+  const size_t whole = count / kLanes * kLanes, rest = count - whole;
+  HWY_ALIGN float tail[kLanes];
+  hn::Store(hn::Set(df, -HUGE_VALF), df, tail);
+  std::memcpy(tail, values + whole, rest * sizeof(float));
+  VF largest = hn::Load(df, tail);
+  for (size_t i = 0; i < whole; i += kLanes) largest = hn::Max(largest, hn::LoadU(df, values + i));
+  largest = hn::MaxOfLanes(df, largest);
+  VF sum = hn::Zero(df);
+  const auto replace = [&](float* at) LFM_LAMBDA {
+    // A weight this small is dropped, because its products would be subnormal, which some CPUs handle slowly.
+    const VF below = hn::Sub(hn::LoadU(df, at), largest);
+    const VF power = hn::IfThenZeroElse(hn::Lt(below, hn::Set(df, -60.0F)), bounded_exp(df, below));
+    hn::StoreU(power, df, at);
+    sum = hn::Add(sum, power);
+  };
+  for (size_t i = 0; i < whole; i += kLanes) replace(values + i);
+  replace(tail);
+  std::memcpy(values + whole, tail, rest * sizeof(float));
+  return sum_of(sum);
+}
+
+}  // namespace lfm::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace lfm {
+
+HWY_EXPORT(rms_norm_kernel);
+HWY_EXPORT(add_scaled_kernel);
+HWY_EXPORT(rotate_kernel);
+HWY_EXPORT(finish_kernel);
+HWY_EXPORT(convolve_kernel);
+HWY_EXPORT(exponentiate_kernel);
+
+void cpu::rms_norm(const float* x, const float* gain, float epsilon, int64_t count, float* out) {
+  HWY_DYNAMIC_DISPATCH(rms_norm_kernel)(x, gain, epsilon, count, out);
+}
+
+void cpu::add_scaled(const float* x, float factor, int64_t count, float* sum) {
+  HWY_DYNAMIC_DISPATCH(add_scaled_kernel)(x, factor, count, sum);
+}
+
+void cpu::rotate(const float* head, bool adjacent, const float* cosines, const float* sines, int64_t pairs,
+                 float* out) {
+  HWY_DYNAMIC_DISPATCH(rotate_kernel)(head, adjacent, cosines, sines, pairs, out);
+}
+
+void cpu::finish_block(const Epilogue& epilogue) { HWY_DYNAMIC_DISPATCH(finish_kernel)(epilogue); }
+
+void cpu::convolve(const ConvToken& token) { HWY_DYNAMIC_DISPATCH(convolve_kernel)(token); }
+
+float cpu::exponentiate(float* values, int64_t count) {
+  return HWY_DYNAMIC_DISPATCH(exponentiate_kernel)(values, count);
+}
+
+}  // namespace lfm
+#endif

@@ -1,0 +1,79 @@
+// A model lowered to plain data: a list of coarse steps that a backend interprets.
+#pragma once
+
+#include <limits>
+#include <memory>
+#include <variant>
+#include <vector>
+
+#include "lib/model/model.h"
+#include "lib/support/progress.h"
+
+namespace lfm {
+
+/// Weights in their stored type: mapped from the file where possible.
+struct Matrix {
+  Type type = Type::F32;
+  int64_t rows = 0, columns = 0;
+  const std::byte* data = nullptr;
+
+  uint64_t row_bytes() const { return bytes_for(type, columns); }
+  uint64_t bytes() const { return rows * row_bytes(); }
+};
+
+/// Empty where the model has no such tensor.
+using Vector = std::vector<float>;
+
+struct AttentionStep {
+  Matrix query, key, value, out;
+  Vector query_bias, key_bias, value_bias, out_bias, query_norm, key_norm;
+};
+
+struct ConvStep {
+  Matrix in, out;
+  Vector taps;  ///< [taps, channels]. The last tap meets the current token.
+};
+
+/// down(silu(gate x) * up x)
+struct DenseStep {
+  Matrix gate, up, down;
+};
+
+struct RoutedStep {
+  Matrix router;
+  Vector expert_bias;
+  std::vector<DenseStep> experts;
+};
+
+/// Adds `operation(rms_norm(x) * norm)` to x.
+struct Step {
+  int layer;
+  Vector norm;
+  std::variant<AttentionStep, ConvStep, DenseStep, RoutedStep> operation;
+};
+
+struct Program {
+  std::string where;
+  Settings settings;
+  bool pairs_adjacent = false;
+  Matrix embedding, head;
+  Vector final_norm;
+  /// Two for each layer that was lowered: its mixer, then its feed-forward.
+  std::vector<Step> steps;
+  /// Keeps the matrices' bytes alive.
+  std::vector<std::shared_ptr<const void>> storage;
+
+  /// The weights that generating one token reads.
+  uint64_t bytes_per_token() const;
+};
+
+/// The part of a model to lower. A model that is larger than memory is run one such part at a time.
+struct Slice {
+  int first_layer = 0, end_layer = std::numeric_limits<int>::max();
+  bool embedding = true, head = true;
+};
+
+/// Weights that cannot be mapped, such as remote or compressed ones, are read into memory.
+Program lower(const Model& model, const Slice& slice = {}, const Progress& progress = {});
+
+}  // namespace lfm

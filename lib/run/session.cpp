@@ -1,0 +1,105 @@
+#include "lib/run/session.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+
+namespace lfm {
+namespace {
+
+/// Large enough to spread the cost of unpacking weights, also over experts, and small enough to bound the buffers.
+constexpr int64_t kBatch = 512;
+constexpr int64_t kLogitsBytes = 32 << 20;
+
+}  // namespace
+
+Session::Session(const Program& program, Precision precision, ThreadPool& pool)
+    : program_(program), backend_(make_cpu_backend(program, precision, pool)) {}
+
+std::span<const float> Session::run_batch(std::span<const TokenId> batch, int64_t wanted) {
+  const Settings& settings = program_.settings;
+  const int64_t count = std::ssize(batch), position = std::ssize(tokens_);
+  hidden_.resize(count * settings.hidden);
+  backend_->embed(batch, hidden_);
+
+  // After the last attention, a token reaches only as far as the remaining taps, so most of a prompt can stop there.
+  const std::vector<Step>& steps = program_.steps;
+  size_t tail = steps.size();
+  int64_t reach = 0;
+  for (; tail > 0 && !std::holds_alternative<AttentionStep>(steps[tail - 1].operation); --tail) {
+    if (std::holds_alternative<ConvStep>(steps[tail - 1].operation)) reach += settings.conv_taps - 1;
+  }
+  const int64_t skipped = std::max<int64_t>(count - std::max(wanted, reach > 0 ? kRewindDepth : 1) - reach, 0);
+  for (size_t step = 0; step < steps.size(); ++step) {
+    const int64_t first = step < tail ? 0 : skipped;
+    backend_->run_step(step, position + first, std::span(hidden_).subspan(first * settings.hidden));
+  }
+  tokens_.insert(tokens_.end(), batch.begin(), batch.end());
+  earliest_ = std::max(earliest_, position + count - kRewindDepth);
+  return std::span(hidden_).last(wanted * settings.hidden);
+}
+
+template <class Visit>
+void Session::for_each_batch(std::span<const TokenId> tokens, const Progress& progress, const Visit& visit) {
+  const Settings& settings = program_.settings;
+  const int64_t count = std::ssize(tokens);
+  if (count == 0) throw Error(program_.where, "the prompt has no tokens", "Give some text");
+  if (std::ssize(tokens_) + count > settings.context) {
+    throw Error(program_.where,
+                fmt::format("{} tokens do not fit the model's context of {}", tokens_.size() + count, settings.context),
+                "Use a shorter text");
+  }
+  for (const TokenId token : tokens) {
+    if (token >= 0 && token < settings.vocabulary) continue;
+    throw Error(program_.where, fmt::format("token id {} is past the embedding's {} rows", token, settings.vocabulary),
+                "Use the tokenizer that belongs to these weights");
+  }
+  const int64_t batches = (count + kBatch - 1) / kBatch;  // Of equal size: a short last one would be slow.
+  for (int64_t i = 0; i < batches; ++i) {
+    const int64_t first = count * i / batches;
+    if (progress) progress("reading the prompt", first, count);
+    visit(first, tokens.subspan(first, count * (i + 1) / batches - first));
+  }
+}
+
+std::span<const float> Session::feed(std::span<const TokenId> tokens, const Progress& progress) {
+  std::span<const float> last;
+  for_each_batch(tokens, progress,
+                 [&](int64_t /*first*/, std::span<const TokenId> batch) { last = run_batch(batch, 1); });
+  logits_.resize(program_.settings.vocabulary);
+  backend_->compute_logits(last, logits_);
+  return logits_;
+}
+
+void Session::feed_all(std::span<const TokenId> tokens, const LogitsSink& sink, const Progress& progress) {
+  const int64_t width = program_.settings.hidden, vocabulary = program_.settings.vocabulary;
+  const int64_t step = std::max<int64_t>(kLogitsBytes / (vocabulary * sizeof(float)), kStableBatch);
+  for_each_batch(tokens, progress, [&](int64_t first, std::span<const TokenId> batch) {
+    const std::span<const float> hidden = run_batch(batch, std::ssize(batch));
+    for (int64_t row = 0; row < std::ssize(batch); row += step) {
+      const int64_t rows = std::min(step, std::ssize(batch) - row);
+      logits_.resize(rows * vocabulary);
+      backend_->compute_logits(hidden.subspan(row * width, rows * width), logits_);
+      sink(first + row, logits_);
+    }
+  });
+}
+
+void Session::mark() {
+  backend_->save_state();
+  marked_ = {earliest_, std::ssize(tokens_)};
+}
+
+void Session::rewind(int64_t count) {
+  count = std::min(count, std::ssize(tokens_));
+  if (program_.settings.has(Mixer::ShortConv) && count < earliest_) {
+    count = count < marked_.earliest ? 0 : std::min(count, marked_.latest);
+    if (count > 0) backend_->restore_state();
+    earliest_ = count > 0 ? marked_.earliest : 0;
+  }
+  marked_.latest = std::min(marked_.latest, count);
+  if (marked_.latest < marked_.earliest) marked_ = {};
+  tokens_.resize(count);
+}
+
+}  // namespace lfm

@@ -1,0 +1,202 @@
+#include <fmt/core.h>
+#include <unistd.h>
+
+#include <iostream>
+#include <nlohmann/json.hpp>
+
+#include "formats/output_file.h"
+#include "lib/run/reply.h"
+#include "lib/text/chat.h"
+#include "lib/text/tokenizer.h"
+#include "tools/runner.h"
+#include "tools/terminal.h"
+
+namespace lfm::cli {
+namespace {
+
+/// Thinking goes to standard error, so that standard output holds the answer alone.
+void show(std::string_view text, bool is_thinking, const Common& common) {
+  if (!is_thinking) {
+    fmt::print("{}", isatty(STDOUT_FILENO) != 0 ? printable(text, true) : std::string(text));
+    flush_output();
+  } else if (!common.quiet) {
+    const bool dim = has_colour(STDERR_FILENO);
+    fmt::print(stderr, "{}{}{}", dim ? "\033[2m" : "", printable(text, true), dim ? "\033[0m" : "");
+  }
+}
+
+class Run final : public Command {
+ public:
+  std::vector<Argument> arguments() override {
+    return {{"MODEL", &model_, "A folder, a file, a Hub name or a URL"},
+            {"-p,--prompt", &prompt_,
+             "The prompt, or - for standard input (default: a chat on a terminal, else standard input)"},
+            {"-n,--max-tokens", &max_tokens_, "The most tokens in an answer (default: 4096)"},
+            {"--system", &system_, "A system prompt"},
+            {"--chat", &chat_, "Take each line of standard input as a turn, even where it is not a terminal"},
+            {"--raw", &raw_, "Continue the text as it is, without the chat template"},
+            {"--temperature", &overrides_.temperature, "0 is greedy (default: the model's, else 0)"},
+            {"--top-k", &overrides_.top_k, "Sample among this many tokens; 0 for all"},
+            {"--top-p", &overrides_.top_p, "Sample among the tokens that make up this share"},
+            {"--min-p", &overrides_.min_p, "Drop tokens below this share of the likeliest"},
+            {"--repetition-penalty", &overrides_.repetition_penalty, "1 for none"},
+            {"--seed", &seed_, "For repeatable sampling"},
+            {"--ignore-eos", &ignore_eos_, "Keep going past stop tokens"},
+            {"--no-speculation", &no_speculation_, "Decode strictly one token in each pass"},
+            {"--exact", &exact_, "Float32 activations and cache throughout"},
+            {"--logits", &logits_path_, "Write float32 logits to this file, one row for each position of the prompt"},
+            {"--force", &force_, "Let --logits replace a file that does not hold logits"}};
+  }
+
+  Outcome run(const Common& common) override {
+    const bool converses = chat_ || (!prompt_ && isatty(STDIN_FILENO) != 0);
+    if (converses && (raw_ || logits_path_))
+      throw Error("command line", "--raw and --logits need one prompt, not a chat", "Add -p TEXT");
+    if (raw_ && system_) throw Error("--system", "a raw prompt has no turns", "Leave out --raw or --system");
+    if (overrides_.top_p > 1.0 || overrides_.min_p > 1.0 || overrides_.repetition_penalty == 0.0) {
+      throw Error("command line", "--top-p and --min-p run from 0 to 1, and --repetition-penalty is above 0",
+                  "Correct the value");
+    }
+    runner_.emplace(model_, exact_ ? Precision::Exact : logits_path_ ? Precision::Standard : Precision::Fast, common);
+    tokenizer_.emplace(load_vocabulary(runner_->checkpoint));
+    if (!raw_ && !converses && !system_ && tokenizer_->vocabulary().chat_template.empty()) {
+      print_note(common, "the model has no chat template, so it continues the text as with --raw");
+      raw_ = true;
+    }
+    sampling_.apply(load_sampling(runner_->checkpoint));
+    sampling_.apply(overrides_);
+    sampling_.seed = seed_.value_or(std::random_device()());
+    if (system_) messages_.push_back({"system", *system_});
+    if (converses) {
+      converse(common);
+    } else {
+      answer(prompt_ && *prompt_ != "-" ? *prompt_ : std::string(without_bom(read_standard_input())), common);
+    }
+    return Outcome::Done;
+  }
+
+ private:
+  void converse(const Common& common) {
+    const bool interactive = isatty(STDIN_FILENO) != 0;
+    if (interactive) print_note(common, "Ctrl-C stops an answer, /clear starts afresh, and Ctrl-D ends the chat");
+    if (prompt_ && *prompt_ != "-") answer(*prompt_, common);
+    for (std::string line;;) {
+      if (interactive) fmt::print(stderr, "> ");
+      if (!std::getline(std::cin, line)) return;
+      line = std::string(without_bom(line.substr(0, line.find_last_not_of('\r') + 1)));
+      if (line == "/clear") messages_.resize(system_ ? 1 : 0);
+      if (line.empty() || line == "/clear") continue;
+      const size_t turns = messages_.size();
+      try {
+        answer(line, common);
+      } catch (const Cancelled&) {
+        messages_.resize(turns);
+      } catch (const Error& error) {
+        if (!interactive) throw;
+        print_error(error.what());
+        messages_.resize(turns);
+      }
+    }
+  }
+
+  /// Logits of an earlier run are replaced as a matter of course. Anything else, such as the model, is not.
+  void check_logits_path() const {
+    std::error_code absent;
+    const uint64_t size = std::filesystem::file_size(*logits_path_, absent);
+    for (const SourcePtr& file : runner_->checkpoint.weight_files) {
+      if (std::filesystem::equivalent(*logits_path_, file->name(), absent))
+        throw Error(*logits_path_, "the output would replace the input", "Choose another name");
+    }
+    if (!std::filesystem::exists(*logits_path_)) return;
+    if (!std::filesystem::is_regular_file(*logits_path_))
+      throw Error(*logits_path_, "this exists and is not a regular file", "Choose another name");
+    if (!force_ && size % (runner_->program.settings.vocabulary * sizeof(float)) != 0) {
+      throw Error(*logits_path_, "the file exists and does not hold this model's logits", "Add --force to replace it");
+    }
+  }
+
+  void answer(const std::string& text, const Common& common) {
+    messages_.push_back({"user", text});
+    const std::string rendered = raw_ ? text : render_chat(tokenizer_->vocabulary(), messages_);
+    const std::vector<TokenId> prompt = raw_ ? tokenizer_->encode(rendered) : tokenizer_->encode_plain(rendered);
+    Reply reply(rendered, !raw_, [&](std::string_view piece, bool is_thinking) {
+      if (!common.json) show(piece, is_thinking, common);
+    });
+    const InterruptGuard guard;
+    GenerateOptions options{.sampling = sampling_, .max_tokens = max_tokens_, .speculate = !no_speculation_};
+    ++sampling_.seed;
+    if (!ignore_eos_) options.stop_ids = tokenizer_->vocabulary().stop_ids;
+    options.on_token = [&](TokenId token) {
+      reply.add(tokenizer_->piece(token));
+      return !guard.interrupted();
+    };
+    options.progress = [&](std::string_view, uint64_t, uint64_t) {
+      if (guard.interrupted()) throw Cancelled();
+    };
+    std::optional<OutputFile> logits;
+    if (logits_path_) {
+      check_logits_path();
+      logits.emplace(*logits_path_);
+      options.on_prompt_logits = [&](int64_t first, std::span<const float> rows) {
+        logits->write(first * runner_->program.settings.vocabulary * sizeof(float), std::as_bytes(rows));
+      };
+    }
+    const Generation generation = generate(runner_->session, prompt, options);
+    reply.finish();
+    if (logits) logits->commit(true);
+    messages_.push_back({"assistant", reply.answer()});
+    report(generation, reply, std::ssize(prompt), common);
+  }
+
+  void report(const Generation& generation, const Reply& reply, int64_t prompt_tokens, const Common& common) const {
+    const double prefill = per_second(prompt_tokens - generation.reused_tokens, generation.prefill_seconds);
+    const double decode = per_second(generation.decoded_tokens(), generation.decode_seconds);
+    const double traffic =
+        per_second(generation.passes * runner_->program.bytes_per_token(), generation.decode_seconds);
+    if (common.json) {
+      print_json({{"text", reply.answer()},
+                  {"thinking", reply.thinking()},
+                  {"ids", generation.ids},
+                  {"prompt_tokens", prompt_tokens},
+                  {"reused_tokens", generation.reused_tokens},
+                  {"generated_tokens", generation.ids.size()},
+                  {"speculated_tokens", generation.accepted_drafts},
+                  {"stop_reason", to_string(generation.stop_reason)},
+                  {"prefill_tokens_per_second", prefill},
+                  {"decode_tokens_per_second", decode}});
+    } else if (!reply.answer().ends_with('\n') && max_tokens_ > 0) {
+      print_line();
+    }
+    flush_output();
+    if (generation.stop_reason == StopReason::ContextFull) {
+      print_warning(fmt::format("the model's context of {} tokens is full. Start a new chat, or shorten the prompt.",
+                                runner_->program.settings.context));
+    } else if (generation.stop_reason == StopReason::Length && reply.is_thinking() && max_tokens_ > 0) {
+      print_warning(
+          fmt::format("the model was still thinking at the limit of {} tokens. Raise it with -n.", max_tokens_));
+    }
+    if (common.quiet || common.json) return;
+    const std::string guessed =
+        generation.accepted_drafts > 0 ? fmt::format(", {} of them guessed ahead", generation.accepted_drafts) : "";
+    fmt::print(stderr, "[prompt: {} tokens, {:.0f}/s. answer: {} tokens{}, {:.1f}/s, {:.1f} GB/s{}]\n", prompt_tokens,
+               prefill, generation.ids.size(), guessed, decode, traffic / 1e9,
+               generation.stop_reason == StopReason::Length ? ". stopped by -n" : "");
+  }
+
+  std::string model_;
+  std::optional<std::string> prompt_, system_, logits_path_;
+  int64_t max_tokens_ = 4096;
+  std::optional<int64_t> seed_;
+  SamplingDefaults overrides_;
+  bool chat_ = false, raw_ = false, ignore_eos_ = false, no_speculation_ = false, exact_ = false, force_ = false;
+
+  std::optional<Runner> runner_;
+  std::optional<Tokenizer> tokenizer_;
+  Sampling sampling_;
+  std::vector<ChatMessage> messages_;
+};
+
+const Register<Run> kRun("run", "Generate text, or chat");
+
+}  // namespace
+}  // namespace lfm::cli
