@@ -22,6 +22,7 @@ constexpr const char* kTensorsKey = "lfm.tensors";
 constexpr std::pair<const char*, std::string BundleInfo::*> kInfoKeys[] = {
     {"lfm.source", &BundleInfo::source},
     {"lfm.revision", &BundleInfo::revision},
+    {"lfm.adapters", &BundleInfo::adapters},
     {"lfm.recipe_name", &BundleInfo::recipe_name},
     {"lfm.recipe", &BundleInfo::recipe}};
 constexpr uint64_t kPage = 4096;

@@ -13,6 +13,7 @@ namespace lfm {
 struct BundleInfo {
   std::string source, revision;
   std::string recipe_name, recipe;
+  std::string adapters;  ///< Those merged into the source, one a line.
 };
 
 /// One tensor or asset.

@@ -24,6 +24,9 @@ class ByteSource {
   virtual const std::string& name() const = 0;
   virtual uint64_t size() const = 0;
 
+  /// Changes whenever the content does. Empty where that cannot be told.
+  virtual std::string version() const { return {}; }
+
   /// Fills `out` or throws.
   virtual void read(uint64_t offset, MutableBytes out) const = 0;
 

@@ -22,6 +22,7 @@ class LocalFile final : public ByteSource {
     if (!file_ || fstat(file_.get(), &status) != 0) throw system_error(name_, "cannot open the file");
     if (!S_ISREG(status.st_mode)) throw Error(name_, "this is not a regular file", "Check the path");
     size_ = status.st_size;
+    version_ = std::to_string(status.st_ctim.tv_sec) + "." + std::to_string(status.st_ctim.tv_nsec);
   }
 
   ~LocalFile() override {
@@ -30,6 +31,7 @@ class LocalFile final : public ByteSource {
 
   const std::string& name() const override { return name_; }
   uint64_t size() const override { return size_; }
+  std::string version() const override { return version_; }
 
   void read(uint64_t offset, MutableBytes out) const override {
     while (!out.empty()) {
@@ -55,7 +57,7 @@ class LocalFile final : public ByteSource {
   }
 
  private:
-  std::string name_;
+  std::string name_, version_;
   Descriptor file_;
   uint64_t size_ = 0;
   mutable std::mutex mutex_;

@@ -7,6 +7,7 @@
 #include <nlohmann/json.hpp>
 
 #include "formats/local_file.h"
+#include "lib/model/lora.h"
 #include "tools/command.h"
 #include "tools/terminal.h"
 
@@ -98,6 +99,7 @@ class Convert final : public Command {
             {"--type", &types_,
              fmt::format("One or more, with commas, of: {} (default: source)", fmt::join(preset_names(), " "))},
             {"--recipe", &recipes_, "An INI file that gives tensors their types"},
+            {"--lora", &lora_, "A PEFT adapter to merge: its folder or Hub name"},
             {"--head-sym", &head_sym_, "With int8hu: let the head use all 256 levels"},
             {"--compress", &compress_, "Compress a bundle, without loss"},
             {"--split-size", &split_size_, "Split a GGUF into files of at most this size, such as 45GB"},
@@ -111,11 +113,12 @@ class Convert final : public Command {
     const auto started = std::chrono::steady_clock::now();
     const ConvertOptions options = read_options(common);
     Findings findings;
-    const Checkpoint source = open_checkpoint(locate(source_), findings);
+    Checkpoint source = open_checkpoint(locate(source_), findings);
     findings.throw_first_error();
-    const std::optional<Model> model = describe_model(source, findings);
+    std::optional<Model> model = describe_model(source, findings);
     findings.throw_first_error();
     print_findings(common, findings);
+    if (lora_) merge_lora(locate(*lora_), source, *model);
 
     Converted result;
     bool estimated = false;
@@ -177,7 +180,7 @@ class Convert final : public Command {
   }
 
   std::string source_;
-  std::optional<std::string> output_, split_size_, part_;
+  std::optional<std::string> output_, lora_, split_size_, part_;
   std::vector<std::string> types_, recipes_;
   bool head_sym_ = false, compress_ = false, dry_run_ = false, list_tensors_ = false, force_ = false;
 };

@@ -162,6 +162,7 @@ std::vector<Artifact> lay_out(const Checkpoint& source, const Plan& plan, const 
     artifact.assets = assets_for(source, plan);
     artifact.bundle =
         source.bundle ? source.bundle->info : BundleInfo{source.location.name, source.location.files->revision()};
+    if (!source.adapter.empty()) artifact.bundle.adapters += source.adapter + "\n";
     artifact.bundle.recipe_name = plan.recipe.name;
     artifact.bundle.recipe = plan.recipe.text;
     lay_out_safetensors(artifact);

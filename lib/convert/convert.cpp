@@ -92,10 +92,26 @@ void check_free_space(std::span<const Artifact> artifacts) {
 
 /// Empty for a source whose job is not worth resuming, or that could change unnoticed between two runs.
 std::string resumable_identity(const Checkpoint& source) {
+  if (!source.location.remote) return "";
   std::string identity = source.location.files->revision();
-  if (!source.location.remote || identity.empty()) return "";
-  for (const SourcePtr& file : source.weight_files) identity += fmt::format(" {} {}", file->name(), file->size());
+  const bool pinned = !identity.empty() && source.adapter.empty();
+  for (const SourcePtr& file : source.weight_files) {
+    if (!pinned && file->version().empty()) return "";
+    identity += fmt::format(" {} {} {}", file->name(), file->size(), pinned ? "" : file->version());
+  }
   return identity;
+}
+
+void require_checksums(const Bundle& bundle, int threads, const Progress& progress) {
+  std::mutex mutex;
+  uint64_t done = 0;
+  ThreadPool(std::min(threads, kRemoteThreads)).for_each(std::ssize(bundle.entries), [&](int64_t index, int) {
+    const BundleEntry& entry = bundle.entries[index];
+    if (entry.frame_bytes != 0) return;  // Frames are checked as they are read.
+    require_checksum(bundle, entry);
+    const std::lock_guard lock(mutex);
+    if (progress) progress("checking", done += entry.stored_bytes, bundle.file->size());
+  });
 }
 
 }  // namespace
@@ -119,17 +135,15 @@ Converted convert(const Checkpoint& source, Model model, const ConvertOptions& o
   const std::vector<Artifact>& artifacts = result.artifacts;
   for (const Artifact& artifact : artifacts) check_destination(artifact, source, options.replace);
   check_free_space(artifacts);
-  if (source.bundle) {
-    for (const BundleEntry& entry : source.bundle->entries) {
-      if (entry.frame_bytes == 0) require_checksum(*source.bundle, entry);  // Frames are checked as they are read.
-    }
-  }
+  const int threads =
+      options.threads > 0 ? options.threads : std::max(available_cpus(), source.location.remote ? kRemoteThreads : 1);
 
   using Staging = OutputFile::Staging;
   const std::string identity = resumable_identity(source);
   const Journal journal(artifacts, identity);
   const std::optional<Journal::State> earlier = identity.empty() ? std::nullopt : journal.load();
   result.resumed = earlier.has_value();
+  if (source.bundle && !earlier) require_checksums(*source.bundle, threads, progress);
   std::deque<Sink> sinks;
   const auto keep_partials = [&](bool keep) {
     for (Sink& sink : sinks) sink.keep_partial(keep);
@@ -141,8 +155,6 @@ Converted convert(const Checkpoint& source, Model model, const ConvertOptions& o
   }
   keep_partials(result.resumed);
 
-  const int threads =
-      options.threads > 0 ? options.threads : std::max(available_cpus(), source.location.remote ? kRemoteThreads : 1);
   try {
     Stream(artifacts).run(sinks, earlier ? earlier->chunks : 0, threads, progress, [&](int64_t chunks) {
       if (identity.empty()) return;

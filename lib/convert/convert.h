@@ -34,7 +34,7 @@ struct Converted {
   bool resumed = false;
 };
 
-/// Either every output is written whole, or none gets its name. A remote source that is pinned to a revision leaves
+/// Either every output is written whole, or none gets its name. A remote source with a revision or an ETag leaves
 /// hidden partial files when it is interrupted, and the same call carries on from them.
 Converted convert(const Checkpoint& source, Model model, const ConvertOptions& options, const Progress& progress = {});
 

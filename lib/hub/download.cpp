@@ -55,6 +55,11 @@ std::optional<uint64_t> Resource::size() const {
   return size_;
 }
 
+std::string Resource::version() const {
+  const std::lock_guard lock(mutex_);
+  return version_;
+}
+
 Download::Download(Resource& resource, uint64_t begin, uint64_t end)
     : resource_(resource), position_(begin), end_(end) {
   connect();

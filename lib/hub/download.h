@@ -35,6 +35,8 @@ class Resource {
 
   /// Known after the first response, unless that had no length.
   std::optional<uint64_t> size() const;
+  /// Its ETag or date, if a response had one.
+  std::string version() const;
 
  private:
   friend class Download;

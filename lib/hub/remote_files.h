@@ -20,6 +20,7 @@ class RemoteFile final : public ByteSource {
 
   const std::string& name() const override { return resource_.name(); }
   uint64_t size() const override;
+  std::string version() const override { return resource_.version(); }
   void read(uint64_t offset, MutableBytes out) const override;
 
   /// Requests the first `bytes`, unless that has been done. Throws what the first request threw, every time.

@@ -21,6 +21,7 @@ struct Checkpoint {
   Container container = Container::Safetensors;
   /// How messages name the whole: the file of a GGUF or bundle, otherwise the folder or repository.
   std::string where;
+  /// Every file that the weights' values depend on.
   std::vector<SourcePtr> weight_files;
   /// As stored, under the container's own names.
   std::vector<Tensor> tensors;
@@ -30,6 +31,8 @@ struct Checkpoint {
   std::shared_ptr<const Bundle> bundle;
   /// The content of a file beside the weights, such as "config.json". A GGUF has none.
   std::function<std::optional<std::string>(const std::string& name)> asset;
+  /// The name of the adapter that `merge_lora` added, if any.
+  std::string adapter;
 };
 
 /// An asset such as "config.json", parsed. An empty object if there is none.

@@ -114,6 +114,24 @@ Tensor transform(const Tensor& base, RowFunction change) {
           0,          bytes};
 }
 
+Tensor transposed(const Tensor& matrix) {
+  const int64_t rows = matrix.row_length(), columns = matrix.rows();
+  const auto fill = [=](uint64_t first_row, MutableBytes out) {
+    const auto stored = slice_rows(matrix, 0, {matrix.elements(), 1});
+    auto* values = reinterpret_cast<float*>(out.data());
+    const int64_t count = std::ssize(out) / (columns * int64_t{sizeof(float)});
+    // One read takes all of a matrix that is wanted whole.
+    std::vector<float> runs(count * columns);
+    for (int64_t column = 0, step = count == rows ? columns : 1; column < columns; column += step)
+      stored.read_floats(column * rows + first_row, std::span(runs).subspan(column * count, step * count));
+    for (int64_t i = 0; i < std::ssize(runs); ++i) values[i] = runs[i % columns * count + i / columns];
+  };
+  const uint64_t bytes = matrix.elements() * sizeof(float);
+  return {
+      matrix.name, Type::F32, {rows, columns}, std::make_shared<Computed>(matrix, bytes, columns * sizeof(float), fill),
+      0,           bytes};
+}
+
 Tensor widened(const Tensor& base) {
   return transform(base, [](int64_t, std::span<float>) {});
 }

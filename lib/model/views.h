@@ -24,6 +24,9 @@ using RowFunction = std::function<void(int64_t first_row, std::span<float> value
 /// A float32 tensor with the name and shape of `base`, whose values are those of `base` after `change`.
 Tensor transform(const Tensor& base, RowFunction change);
 
+/// A matrix of plain floats with rows and columns exchanged, as float32.
+Tensor transposed(const Tensor& matrix);
+
 /// The same values as float32.
 Tensor widened(const Tensor& base);
 
