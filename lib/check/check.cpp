@@ -1,0 +1,158 @@
+#include "lib/check/check.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <nlohmann/json.hpp>
+
+namespace lfm {
+namespace {
+
+bool has_tensor(const Checkpoint& checkpoint, std::string_view part) {
+  return std::ranges::any_of(checkpoint.tensors,
+                             [&](const Tensor& tensor) { return tensor.name.find(part) != std::string::npos; });
+}
+
+/// Encoders and drafts borrow a chat model's `model_type`, and may even run as one without complaint.
+void check_kind(const Checkpoint& checkpoint, const Json& config, Findings& findings) {
+  const std::string classes =
+      dump_json(config.value("architectures", Json())) + dump_json(config.value("auto_map", Json()));
+  constexpr std::pair<const char*, const char*> kMarks[] = {{"Draft", "a draft for speculative decoding"},
+                                                            {"Eagle", "a draft for speculative decoding"},
+                                                            {"Bidirectional", "an encoder"},
+                                                            {"ForMaskedLM", "an encoder"},
+                                                            {"Classification", "a classifier"}};
+  for (const auto& [mark, kind] : kMarks) {
+    if (classes.find(mark) == std::string::npos) continue;
+    return findings.add("not-a-chat-model", Severity::Error, checkpoint.where,
+                        fmt::format("the config names a {} class, so this is {} and cannot generate text", mark, kind),
+                        "Use it with its own code, or give a causal language model");
+  }
+  if (checkpoint.asset("modules.json") || checkpoint.asset("config_sentence_transformers.json")) {
+    findings.add("embedding-model", Severity::Warning, checkpoint.where,
+                 "there are sentence-transformers files, so this model is trained to embed text and not to write it",
+                 "Use it with sentence-transformers");
+  }
+}
+
+void check_projector(const Checkpoint& checkpoint, const Json& config, Findings& findings) {
+  if (!has_tensor(checkpoint, "multi_modal_projector.") || config.value("model_type", Json()) != "lfm2_vl") return;
+  const Json flag = config.value("projector_use_layernorm", Json());
+  const bool stored = has_tensor(checkpoint, "multi_modal_projector.layer_norm.");
+  if (stored == (flag != false)) return;
+  findings.add("projector-layernorm", Severity::Error, checkpoint.where,
+               fmt::format("projector_use_layernorm is {}, but the projector's layer_norm weights are {}",
+                           flag.is_null() ? "absent and taken as true" : dump_json(flag), stored ? "there" : "missing"),
+               fmt::format("Set it to {} in config.json", stored));
+}
+
+/// Sizes that a GGUF states once more, although its tensors fix them.
+void repair_sizes(const Checkpoint& checkpoint, const Family& family, std::vector<Repair>& repairs) {
+  struct Size {
+    const char *key, *tensor;
+    size_t from_end;
+  };
+  for (const Size& size : {Size{"feed_forward_length", ".ffn_down.weight", 1},
+                           {"expert_feed_forward_length", ".ffn_down_exps.weight", 1},
+                           {"expert_count", ".ffn_down_exps.weight", 3},
+                           {"shortconv.l_cache", ".shortconv.conv.weight", 1},
+                           {"embedding_length", "token_embd.weight", 1},
+                           {"vocab_size", "token_embd.weight", 2}}) {
+    std::vector<int64_t> found;
+    for (const Tensor& tensor : checkpoint.tensors) {
+      if (tensor.name.ends_with(size.tensor) && tensor.shape.size() >= size.from_end)
+        found.push_back(tensor.shape[tensor.shape.size() - size.from_end]);
+    }
+    if (found.empty() || std::ranges::min(found) != std::ranges::max(found)) continue;
+    const std::string key = fmt::format("{}.{}", family.gguf_architecture, size.key);
+    const std::optional<std::vector<int64_t>> stated = checkpoint.metadata.integers(key);
+    if (stated && std::ranges::count(*stated, found.front()) == 0)
+      repairs.push_back({key, static_cast<uint32_t>(found.front())});
+  }
+}
+
+void check_config(Checked& checked) {
+  const Checkpoint& checkpoint = checked.checkpoint;
+  Findings& findings = checked.config.findings;
+  const bool gguf = checkpoint.container == Container::Gguf, whole = !checked.files.findings.first_error();
+  const Json config = json_asset(checkpoint, "config.json");
+  check_kind(checkpoint, config, findings);
+  if (whole) check_projector(checkpoint, config, findings);
+
+  const Json stated = config.value("model_type", Json());
+  const std::string name = gguf                 ? checkpoint.metadata.string("general.architecture").value_or("")
+                           : stated.is_string() ? stated.get<std::string>()
+                                                : "";
+  const auto key = gguf ? &Family::gguf_architecture : &Family::model_type;
+  const auto families = all_families();
+  const auto family = std::ranges::find(families, name, key);
+  if (!name.empty() && family == families.end()) {
+    checked.config.skipped = unknown_family(checkpoint.where, name, key).cause();
+    return;
+  }
+  checked.model = describe_model(checkpoint, findings);
+  if (!whole) {
+    // The tensors of a file that did not open are reported with that file.
+    std::erase_if(findings.all, [](const Finding& finding) { return finding.id.starts_with("missing-"); });
+    checked.config.skipped = "not all weight files can be read, so tensors may be missing unnoticed";
+  } else if (gguf && !checked.model && family != families.end()) {
+    repair_sizes(checkpoint, *family, checked.repairs);
+  }
+}
+
+void run_checks(Checked& checked, const CheckOptions& options) {
+  const Checkpoint& checkpoint = checked.checkpoint;
+  const auto run = [](Section& section, const auto& action) { section.findings.attempt(section.name, action); };
+  // A single file that is damaged takes its settings and tokenizer with it.
+  const bool lost = checkpoint.container == Container::Gguf
+                        ? checkpoint.metadata.entries().empty()
+                        : checkpoint.weight_files.empty() && !checkpoint.location.file.empty();
+  if (lost && checked.files.findings.first_error()) {
+    for (Section* section : {&checked.config, &checked.vocabulary, &checked.chat, &checked.checksums, &checked.values})
+      section->skipped = "the file cannot be read";
+    return;
+  }
+  run(checked.config, [&] { check_config(checked); });
+  run(checked.vocabulary, [&] { check_vocabulary(checked, options.portability); });
+  run(checked.chat, [&] { check_chat(checked); });
+  run(checked.checksums, [&] { check_checksums(checked, options); });
+  run(checked.values, [&] { check_values(checked, options); });
+}
+
+}  // namespace
+
+Findings Checked::findings() const {
+  Findings merged;
+  for (const Section* section : sections())
+    merged.all.insert(merged.all.end(), section->findings.all.begin(), section->findings.all.end());
+  return merged;
+}
+
+Checked check_model(const Location& location, const CheckOptions& options) {
+  Checked checked;
+  checked.checkpoint = open_checkpoint(location, checked.files.findings);
+  run_checks(checked, options);
+  return checked;
+}
+
+Checked check_model(Checkpoint checkpoint, const CheckOptions& options) {
+  Checked checked{.checkpoint = std::move(checkpoint)};
+  run_checks(checked, options);
+  return checked;
+}
+
+Findings require_convertible(const Checked& checked) {
+  checked.files.findings.throw_first_error();
+  checked.config.findings.throw_first_error();
+  if (!checked.model) describe_model(checked.checkpoint);  // Throws, naming the families that are known.
+  Findings findings = checked.findings();
+  for (Finding& finding : findings.all) {
+    if (finding.id == "too-many-tokens") throw Error(finding.where, finding.cause, finding.fix);
+    finding.severity = std::min(finding.severity, Severity::Warning);
+  }
+  // An output that needs the tokenizer refuses it in the same words.
+  if (!checked.tokenizer) std::erase_if(findings.all, [](const Finding& finding) { return finding.id == "tokenizer"; });
+  return findings;
+}
+
+}  // namespace lfm
