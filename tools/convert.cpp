@@ -7,9 +7,11 @@
 #include <nlohmann/json.hpp>
 
 #include "formats/local_file.h"
+#include "lib/check/check.h"
 #include "lib/model/lora.h"
 #include "tools/command.h"
 #include "tools/terminal.h"
+#include "tools/verify_report.h"
 
 namespace lfm::cli {
 namespace {
@@ -104,6 +106,7 @@ class Convert final : public Command {
             {"--compress", &compress_, "Compress a bundle, without loss"},
             {"--split-size", &split_size_, "Split a GGUF into files of at most this size, such as 45GB"},
             {"--part", &part_, "K/N: write only the Kth of N split files"},
+            {"--verify", &verify_, "Verify each output against the source, and keep none unless all pass"},
             {"--dry-run", &dry_run_, "Print the plan and write nothing"},
             {"--tensors", &list_tensors_, "List each tensor's type"},
             {"--force", &force_, "Replace an existing output"}};
@@ -112,12 +115,10 @@ class Convert final : public Command {
   Outcome run(const Common& common) override {
     const auto started = std::chrono::steady_clock::now();
     const ConvertOptions options = read_options(common);
-    Findings findings;
-    Checkpoint source = open_checkpoint(locate(source_), findings);
-    findings.throw_first_error();
-    std::optional<Model> model = describe_model(source, findings);
-    findings.throw_first_error();
-    print_findings(common, findings);
+    Checked checked = check_model(locate(source_));
+    print_findings(common, require_convertible(checked));
+    Checkpoint& source = checked.checkpoint;
+    std::optional<Model>& model = checked.model;
     if (lora_) merge_lora(locate(*lora_), source, *model);
 
     Converted result;
@@ -135,13 +136,15 @@ class Convert final : public Command {
     if (result.resumed) print_note(common, "carried on from an interrupted run");
     report(common, result, estimated,
            std::chrono::duration<double>(std::chrono::steady_clock::now() - started).count());
-    return Outcome::Done;
+    if (result.rejected) print_error("an output failed verification, so nothing was written");
+    return result.rejected ? Outcome::Failed : Outcome::Done;
   }
 
  private:
   ConvertOptions read_options(const Common& common) const {
     if (!output_ && !dry_run_) throw Error("command line", "there is no output", "Add -o model.gguf");
-    ConvertOptions options{.output = output_.value_or("model.gguf"), .replace = force_, .threads = common.threads};
+    ConvertOptions options{
+        .output = output_.value_or("model.gguf"), .replace = force_, .verify = verify_, .threads = common.threads};
     for (const std::string& list : types_) {
       std::istringstream names(list);
       for (std::string name; std::getline(names, name, ',');) options.recipes.push_back(preset(name));
@@ -163,7 +166,7 @@ class Convert final : public Command {
 
   void report(const Common& common, const Converted& result, bool estimated, double seconds) const {
     Json outputs = Json::array();
-    for (size_t i = 0; i < result.artifacts.size(); ++i) {
+    for (size_t i = 0; i < result.bytes.size(); ++i) {
       const Artifact& artifact = result.artifacts[i];
       outputs.push_back(describe(artifact, result.bytes[i], list_tensors_));
       if (common.json) continue;
@@ -174,15 +177,18 @@ class Convert final : public Command {
                                 outputs.back()["bits_per_weight"].get<double>()));
       print_plan(artifact, list_tensors_);
     }
-    if (common.json)
-      return print_json({{"outputs", outputs}, {"dry_run", dry_run_}, {"estimated", estimated}, {"seconds", seconds}});
+    Json report = {{"outputs", outputs}, {"dry_run", dry_run_}, {"estimated", estimated}, {"seconds", seconds}};
+    for (const Verification& verification : result.verifications)
+      report["verifications"].push_back(verification_json(verification));
+    if (common.json) return print_json(report);
+    print_verifications(result.verifications);
     if (!dry_run_) print_line(fmt::format("Done in {:.1f} s.", seconds));
   }
 
   std::string source_;
   std::optional<std::string> output_, lora_, split_size_, part_;
   std::vector<std::string> types_, recipes_;
-  bool head_sym_ = false, compress_ = false, dry_run_ = false, list_tensors_ = false, force_ = false;
+  bool head_sym_ = false, compress_ = false, dry_run_ = false, list_tensors_ = false, force_ = false, verify_ = false;
 };
 
 const Register<Convert> kConvert("convert", "Convert a model to GGUF, a bundle or safetensors");

@@ -206,7 +206,7 @@ void print_verifications(std::span<const Verification> results) {
                     found ? fmt::format("{:.1f}%", 100 * found->top1_agreement) : "",
                     result.perplexity ? fmt::format("{:.5g}", *result.perplexity) : "", name_of(result.verdict())});
   }
-  print_table(rows, "lrrrrrl", 0);
+  if (!results.empty()) print_table(rows, "lrrrrrl", 0);
 }
 
 std::string verification_html(std::span<const Verification> results) {

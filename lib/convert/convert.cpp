@@ -7,6 +7,7 @@
 #include <cctype>
 #include <set>
 
+#include "lib/convert/approval.h"
 #include "lib/convert/assets.h"
 #include "lib/convert/journal.h"
 #include "lib/convert/stream.h"
@@ -135,6 +136,10 @@ Converted convert(const Checkpoint& source, Model model, const ConvertOptions& o
   const std::vector<Artifact>& artifacts = result.artifacts;
   for (const Artifact& artifact : artifacts) check_destination(artifact, source, options.replace);
   check_free_space(artifacts);
+  if (options.verify && options.packaging.part)
+    throw Error("--verify", "one part of a split model cannot be run", "Use `lfmtool verify` once all parts are there");
+  std::optional<Verifier> verifier;
+  if (options.verify) verifier.emplace(source, model, VerifyOptions{.threads = options.threads, .progress = progress});
   const int threads =
       options.threads > 0 ? options.threads : std::max(available_cpus(), source.location.remote ? kRemoteThreads : 1);
 
@@ -170,6 +175,9 @@ Converted convert(const Checkpoint& source, Model model, const ConvertOptions& o
     sink.finish();
     sink.file().sync();
   }
+  if (verifier) result.verifications = verify_outputs(artifacts, sinks, *verifier);
+  result.rejected = !std::ranges::all_of(result.verifications, &Verification::passed);
+  if (result.rejected) return result;
   for (Sink& sink : sinks) result.bytes.push_back(sink.commit(options.replace));
   return result;
 }

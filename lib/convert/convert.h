@@ -6,6 +6,7 @@
 
 #include "lib/convert/artifact.h"
 #include "lib/support/progress.h"
+#include "lib/verify/report.h"
 
 namespace lfm {
 
@@ -15,6 +16,7 @@ struct ConvertOptions {
   std::vector<Recipe> recipes;
   Packaging packaging;
   bool replace = false;
+  bool verify = false;  ///< Outputs get their names only if they all pass against the source.
   int threads = 0;
 };
 
@@ -32,6 +34,8 @@ struct Converted {
   std::vector<Artifact> artifacts;
   std::vector<uint64_t> bytes;  ///< Of each artifact, as written.
   bool resumed = false;
+  std::vector<Verification> verifications;
+  bool rejected = false;  ///< An output failed verification, so none was kept.
 };
 
 /// Either every output is written whole, or none gets its name. A remote source with a revision or an ETag leaves

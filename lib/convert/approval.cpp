@@ -1,0 +1,59 @@
+#include "lib/convert/approval.h"
+
+#include <map>
+
+#include "formats/gguf.h"
+
+namespace lfm {
+namespace {
+
+/// Files that have no names on the disk yet.
+class UnnamedFiles final : public FileSet {
+ public:
+  UnnamedFiles(std::string name, std::map<std::string, SourcePtr> files)
+      : name_(std::move(name)), files_(std::move(files)) {
+    for (const auto& [path, file] : files_) list_.push_back({path, file->size()});
+  }
+
+  const std::string& name() const override { return name_; }
+  const std::vector<FileEntry>& list() const override { return list_; }
+  SourcePtr open(const std::string& path) const override { return files_.at(path); }
+
+ private:
+  std::string name_;
+  std::map<std::string, SourcePtr> files_;
+  std::vector<FileEntry> list_;
+};
+
+Location location_of(size_t index, std::span<const Artifact> artifacts, const std::deque<Sink>& sinks) {
+  const Artifact& artifact = artifacts[index];
+  const bool is_folder = artifact.container == Container::Safetensors;
+  std::map<std::string, SourcePtr> files;
+  if (is_folder) {
+    files["model.safetensors"] = sinks[index].file().contents();
+    for (const auto& [name, content] : artifact.assets) files[name] = memory_source(artifact.path / name, content);
+  } else {
+    for (size_t i = 0; i < artifacts.size(); ++i) files[artifacts[i].path.filename()] = sinks[i].file().contents();
+  }
+  return {.files = std::make_shared<UnnamedFiles>(artifact.path, std::move(files)),
+          .file = is_folder ? "" : artifact.path.filename(),
+          .name = artifact.path.filename()};
+}
+
+}  // namespace
+
+std::vector<Verification> verify_outputs(std::span<const Artifact> artifacts, std::deque<Sink>& sinks,
+                                         Verifier& verifier) {
+  std::vector<Verification> results;
+  for (size_t i = 0; i < artifacts.size(); ++i) {
+    if (const auto split = SplitName::parse(artifacts[i].path.string()); split && split->part > 1) continue;
+    const Location location = location_of(i, artifacts, sinks);
+    results.push_back(verifier.verify(location));
+    if (artifacts[i].container != Container::Bundle || !results.back().passed()) continue;
+    Findings findings;
+    sinks[i].add_asset(kRecordAsset, verifier.record_for(describe_model(open_checkpoint(location, findings))));
+  }
+  return results;
+}
+
+}  // namespace lfm

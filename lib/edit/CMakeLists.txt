@@ -1,0 +1,1 @@
+lfm_library(edit PUBLIC lfm_check)
