@@ -6,6 +6,8 @@
 #define LFM_QUANT_FIELDS_INL_H
 #endif
 
+#include <array>
+
 #include "quant/simd-inl.h"
 #include "quant/types.h"
 
@@ -14,6 +16,23 @@ namespace lfm::HWY_NAMESPACE {
 
 /// Formats are read a span of values at a time: one K-quant block, or eight small blocks.
 inline constexpr size_t kSpan = 256;
+
+/// A vector of codes is named by its first value. With sixteen lanes there is a second order, in which lane i has
+/// values from the i-th sixteen alone: `kByLane + q` names the vector with their q-th four. A span's four dot products
+/// then add up in place, and need one conversion and one scaling.
+inline constexpr size_t kByLane = kSpan;
+
+/// The first of the four values in a lane of the vector that `first` names.
+constexpr size_t value_in(size_t first, size_t lane) {
+  return first < kByLane ? first + 4 * lane : 16 * lane + 4 * (first - kByLane);
+}
+
+template <class T, size_t kCount, class Entry>
+constexpr std::array<T, kCount> table_of(Entry entry) {
+  std::array<T, kCount> table{};
+  for (size_t i = 0; i < kCount; ++i) table[i] = static_cast<T>(entry(i));
+  return table;
+}
 
 /// Encoders work on `kLanes` blocks at once, one block per lane, so that no step needs a horizontal sum.
 struct BlockWriter {
@@ -44,24 +63,35 @@ struct Field {
   static constexpr size_t kLayers = 8 / kBits;
   static constexpr int kMask = (1 << kBits) - 1;
 
-  /// The field of one vector of codes, from code `kFirst` on, moved up to bit `kTo`.
+  /// The field of the vector of codes that `kFirst` names, moved up to bit `kTo`.
   template <size_t kFirst, int kTo = 0>
   static HWY_INLINE VU8 load(const uint8_t* span) {
-    const uint8_t* from = span + kOffset + kFirst / (kRun * kLayers) * kStride + kFirst % kRun;
-    VU bits = hn::BitCast(du, load_runs<kRun, kLayers, kStride>(from));
+    const VU8 bytes = load_bytes<kFirst>(span + kOffset);
     if constexpr (kBits == 8) {
-      return hn::BitCast(du8, bits);
-    } else if constexpr (kRun >= kVectorBytes) {
-      constexpr int kDown = static_cast<int>(kFirst / kRun % kLayers * kBits) - kTo;
-      if constexpr (kDown > 0) bits = hn::ShiftRight<kDown>(bits);
-      if constexpr (kDown < 0) bits = hn::ShiftLeft<-kDown>(bits);
+      return bytes;
+    } else if constexpr (LFM_AVX512 && shift_of(value_in(kFirst, 0)) == shift_of(value_in(kFirst, 1))) {
+      static constexpr auto kMasks = table_of<uint64_t, kLanes / 2>([](size_t pair) {
+        uint64_t masks = 0;
+        for (size_t bit = 0; bit < kBits; ++bit) {
+          masks |= uint64_t{1} << (8 * (7 - kTo - bit) + shift_of(value_in(kFirst, 2 * pair)) + bit);
+        }
+        return masks;
+      });
+      return select_bits(bytes, kMasks.data());
     } else {
-      HWY_ALIGN uint32_t shifts[kLanes];
-      unroll<kLanes>([&](auto i) LFM_LAMBDA { shifts[i] = (kFirst + 4 * i) / kRun % kLayers * kBits; });
-      bits = hn::Shr(bits, hn::Load(du, shifts));
-      if constexpr (kTo > 0) bits = hn::ShiftLeft<kTo>(bits);
+      VU bits = hn::BitCast(du, bytes);
+      if constexpr (kRun >= kVectorBytes) {
+        constexpr int kDown = static_cast<int>(shift_of(kFirst)) - kTo;
+        if constexpr (kDown > 0) bits = hn::ShiftRight<kDown>(bits);
+        if constexpr (kDown < 0) bits = hn::ShiftLeft<-kDown>(bits);
+      } else {
+        static constexpr auto kShifts =
+            table_of<uint32_t, kLanes>([](size_t lane) { return shift_of(value_in(kFirst, lane)); });
+        bits = hn::Shr(bits, hn::LoadU(du, kShifts.data()));
+        if constexpr (kTo > 0) bits = hn::ShiftLeft<kTo>(bits);
+      }
+      return hn::And(hn::BitCast(du8, bits), hn::Set(du8, static_cast<uint8_t>(kMask << kTo)));
     }
-    return hn::And(hn::BitCast(du8, bits), hn::Set(du8, static_cast<uint8_t>(kMask << kTo)));
   }
 
   /// Writes the bits from `kFrom` up of all `codes`.
@@ -77,6 +107,21 @@ struct Field {
         word = hn::Or(word, hn::ShiftLeft<kByte * 8 + kLayer * kBits>(bits));
       });
       out.put<kWordBytes>(kOffset + byte, word);
+    }
+  }
+
+ private:
+  static constexpr size_t run_of(size_t value) { return value / (kRun * kLayers); }
+  static constexpr size_t shift_of(size_t value) { return value / kRun % kLayers * kBits; }
+
+  template <size_t kFirst>
+  static HWY_INLINE VU8 load_bytes(const uint8_t* field) {
+    if constexpr (kFirst < kSpan) {
+      return load_runs<kRun, kLayers, kStride>(field + run_of(kFirst) * kStride + kFirst % kRun);
+    } else {
+      static constexpr auto kWords = table_of<uint32_t, kLanes>(
+          [](size_t lane) { return (run_of(value_in(kFirst, lane)) * kRun + value_in(kFirst, lane) % kRun) / 4; });
+      return pick_words<kSpan / kLayers, kRun, kStride>(field, kWords.data());
     }
   }
 };
@@ -133,6 +178,8 @@ struct BlockFormat {
   static constexpr size_t kGroup = kGroupValues, kGroups = kSpan / kGroup;
   static constexpr int kMaxCode = kLargestCode, kZero = kZeroCode;
   static constexpr bool kHasMinimum = kZero == 0;
+  /// Whether `codes` also has the order of `kByLane`. The wide small blocks are bound by memory without it.
+  static constexpr bool kHasLaneOrder = LFM_AVX512 && (kValues == kSpan || kBytes <= 20);
   static constexpr size_t kFactors = kHasMinimum ? 2 * kGroups : kGroups;
 };
 

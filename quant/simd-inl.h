@@ -163,6 +163,37 @@ HWY_INLINE VU8 load_runs(const uint8_t* from) {
   }
 }
 
+#if LFM_AVX512
+/// Picks 32-bit words among `kBytes` bytes, which are stored as runs of `kRun` bytes, `kStride` apart.
+template <size_t kBytes, size_t kRun, size_t kStride>
+HWY_INLINE VU8 pick_words(const uint8_t* from, const uint32_t* indices) {
+  const auto load = [&](size_t first) LFM_LAMBDA {
+    if constexpr (kBytes == 32) return _mm512_castsi256_si512(hn::LoadU(hn::Full256<uint8_t>(), from).raw);
+    if constexpr (kRun == kStride) return hn::LoadU(du8, from + first).raw;
+    const auto run = [&](size_t i) LFM_LAMBDA {
+      return hn::LoadU(hn::Full128<uint8_t>(), from + (first / 16 + i) * kStride).raw;
+    };
+    __m512i runs = _mm512_inserti32x4(_mm512_castsi128_si512(run(0)), run(1), 1);
+    return _mm512_inserti32x4(_mm512_inserti32x4(runs, run(2), 2), run(3), 3);
+  };
+  const __m512i order = hn::LoadU(du, indices).raw;
+  if constexpr (kBytes == 128) return VU8{_mm512_permutex2var_epi32(load(0), order, load(64))};
+  return VU8{_mm512_maskz_permutexvar_epi32(0xFFFF, order, load(0))};
+}
+
+/// Bit i of each byte becomes the parity of that byte under mask 7 - i of its 64-bit lane of `masks`.
+HWY_INLINE VU8 select_bits(VU8 bytes, const uint64_t* masks) {
+  const auto matrices = hn::LoadU(hn::ScalableTag<uint64_t>(), masks);
+  VU8 selected;
+  asm("vgf2p8affineqb $0, %2, %1, %0" : "=v"(selected.raw) : "v"(bytes.raw), "v"(matrices.raw));
+  return selected;
+}
+#else
+template <size_t kBytes, size_t kRun, size_t kStride>
+VU8 pick_words(const uint8_t* from, const uint32_t* indices);  // Named only in discarded branches.
+VU8 select_bits(VU8 bytes, const uint64_t* masks);
+#endif
+
 /// Transposes a square of 32-bit lanes.
 template <class D>
 HWY_INLINE void transpose(D d, hn::Vec<D> (&rows)[kLanes]) {
@@ -238,11 +269,14 @@ HWY_INLINE void pin([[maybe_unused]] V& v) {
 #endif
 }
 
-/// Lane i of the result is `table[kFirst + i / kRepeats]`. The entries lie within one aligned run of eight.
+/// Lane i of the result is `table[kFirst + i / kRepeats]`. The table was stored eight at a time at most.
 template <size_t kFirst, size_t kRepeats>
 HWY_INLINE VF repeat_entries(const float* table) {
   if constexpr (kRepeats >= kLanes) {
     return hn::Set(df, table[kFirst]);
+  } else if constexpr (kRepeats == 1) {
+    const hn::Half<hn::ScalableTag<float>> half;
+    return hn::Combine(df, hn::Load(half, table + kFirst + kLanes / 2), hn::Load(half, table + kFirst));
   } else {
     HWY_ALIGN int32_t indices[kLanes];
     unroll<kLanes>([&](auto i) LFM_LAMBDA { indices[i] = kFirst % 8 + i / kRepeats; });

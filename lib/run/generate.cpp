@@ -91,6 +91,7 @@ Generation generate(Session& session, std::span<const TokenId> prompt, const Gen
     const int64_t room = std::min(
         {kStableBatch - 1, settings.context - std::ssize(context), options.max_tokens - std::ssize(result.ids) - 1});
     std::vector<TokenId> batch = options.speculate ? drafter.draft(context, room) : std::vector<TokenId>();
+    result.drafts += std::ssize(batch);
     batch.insert(batch.begin(), context.back());
     ++result.passes;
     session.feed_all(batch, [&](int64_t /*first*/, std::span<const float> rows) {

@@ -33,7 +33,7 @@ struct Generation {
   std::vector<TokenId> ids;  ///< With the stop token, if one ended it.
   StopReason stop_reason = StopReason::Length;
   int64_t reused_tokens = 0;  ///< Of the prompt, which the session already held.
-  int64_t passes = 0, accepted_drafts = 0;
+  int64_t passes = 0, drafts = 0, accepted_drafts = 0;
   double prefill_seconds = 0, decode_seconds = 0;
 
   /// Every token after the first, which the prompt's pass yields.

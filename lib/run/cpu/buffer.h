@@ -1,5 +1,7 @@
 #pragma once
 
+#include <sys/mman.h>
+
 #include <cstdlib>
 #include <memory>
 #include <new>
@@ -16,14 +18,18 @@ class Buffer {
     if (count <= capacity_) return get();
     data_.reset();
     capacity_ = 0;
-    data_.reset(static_cast<T*>(std::aligned_alloc(kAlignment, (count * sizeof(T) / kAlignment + 1) * kAlignment)));
+    // Huge pages spare a large buffer its TLB misses, and most of its page faults.
+    const size_t bytes = count * sizeof(T), alignment = bytes >= kHugePage ? kHugePage : kLine;
+    const size_t rounded = (bytes + alignment - 1) / alignment * alignment;
+    data_.reset(static_cast<T*>(std::aligned_alloc(alignment, rounded)));
     if (!data_) throw std::bad_alloc();
+    if (alignment == kHugePage) madvise(get(), rounded, MADV_HUGEPAGE);
     capacity_ = count;
     return get();
   }
 
  private:
-  static constexpr size_t kAlignment = 64;
+  static constexpr size_t kLine = 64, kHugePage = 2 << 20;
 
   struct Free {
     void operator()(T* data) const { std::free(data); }

@@ -14,17 +14,21 @@ namespace lfm::HWY_NAMESPACE {
 
 bool bfloat_form_kernel() { return has_bfloat_dot(); }
 
+/// Calls `visit` with a null pointer to the kind of run that `packed` holds.
+template <class Visit>
+HWY_INLINE auto visit_run(const cpu::Packed& packed, const Visit& visit) {
+  if (packed.form == cpu::Form::Float) return visit(static_cast<const FloatRun*>(nullptr));
+  if (packed.form == cpu::Form::Bfloat) return visit(static_cast<const BfloatRun*>(nullptr));
+  if (packed.tokens <= cpu::kStreamedTokens) return visit(static_cast<const StreamedRun*>(nullptr));
+  return visit(static_cast<const Int8Run*>(nullptr));
+}
+
 size_t packed_bytes_kernel(const cpu::Packed& packed) {
-  const size_t run = packed.form == cpu::Form::Float    ? sizeof(FloatRun)
-                     : packed.form == cpu::Form::Bfloat ? sizeof(BfloatRun)
-                                                        : sizeof(Int8Run);
-  return run * run_count(packed.columns) * packed.tokens;
+  return visit_run(packed, [](const auto* run) { return sizeof *run; }) * run_count(packed.columns) * packed.tokens;
 }
 
 void pack_kernel(const float* row, int64_t token, const cpu::Packed& into) {
-  if (into.form == cpu::Form::Float) pack_runs<FloatRun>(row, token, into);
-  if (into.form == cpu::Form::Bfloat) pack_runs<BfloatRun>(row, token, into);
-  if (into.form == cpu::Form::Int8) pack_runs<Int8Run>(row, token, into);
+  visit_run(into, [&]<class Run>(const Run*) HWY_ATTR { pack_runs<Run>(row, token, into); });
 }
 
 /// Calls `stream(count)` if there are few enough tokens for a streaming kernel.

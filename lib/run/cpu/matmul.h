@@ -8,7 +8,7 @@
 
 namespace lfm::cpu {
 
-/// Kernels take this many rows of a matrix at a time.
+/// Results come in blocks of this many rows of a matrix. A streaming kernel takes no more than one block.
 inline constexpr int64_t kUnitRows = 32;
 /// They read rows in runs of this many values, past the row's end if need be.
 inline constexpr int64_t kRunValues = 256;
@@ -42,7 +42,8 @@ struct Unit {
   const std::byte* next;
 };
 
-/// out[token * kUnitRows + row] = weights[row] · input[token]. `out` is aligned to 64 bytes.
+/// Fills consecutive blocks of `out`, each [token][kUnitRows], with weights[row] · input[token].
+/// `out` is aligned to 64 bytes.
 void multiply(const Unit& weights, const Packed& input, float* out);
 
 /// Reads `size` bytes, a multiple of 4096, as fast as one thread can. The result keeps the reads from being dropped.

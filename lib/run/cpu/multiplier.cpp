@@ -70,11 +70,10 @@ void Multiplier::report_inputs(std::span<const Product> products, const RowSourc
   }
 }
 
-void Multiplier::multiply_unit(const Matrix& matrix, int64_t first_row, const std::byte* next, const Packed& input,
-                               Scratch& scratch, float* out) const {
+void Multiplier::multiply_unit(const Matrix& matrix, int64_t first_row, int64_t rows, const std::byte* next,
+                               const Packed& input, Scratch& scratch, float* out) const {
   const auto row_bytes = static_cast<int64_t>(matrix.row_bytes());
-  Unit unit{matrix.type, matrix.data + first_row * row_bytes, std::min(kUnitRows, matrix.rows - first_row), row_bytes,
-            next};
+  Unit unit{matrix.type, matrix.data + first_row * row_bytes, rows, row_bytes, next};
   const int64_t values = unit.rows * matrix.columns, overhang = (kRunValues - matrix.columns % kRunValues) % kRunValues;
   if (is_quantized(matrix.type) && input.form == Form::Float) {
     float* decoded = scratch.decoded.reserve(values + overhang);
@@ -96,15 +95,22 @@ void Multiplier::multiply_unit(const Matrix& matrix, int64_t first_row, const st
 void Multiplier::run_units(const Product& product, int64_t first_unit, int64_t end_unit, Scratch& scratch) const {
   const Matrix &matrix = *product.matrix, &leading = product.gate != nullptr ? *product.gate : matrix;
   const Packed &input = find_input(matrix, product)->packed, &gate_input = find_input(leading, product)->packed;
-  float* block = scratch.block.reserve(product.tokens * kUnitRows);
-  float* gates = product.gate != nullptr ? scratch.gates.reserve(product.tokens * kUnitRows) : nullptr;
-  for (int64_t row = first_unit * kUnitRows; row < end_unit * kUnitRows; row += kUnitRows) {
+  // Activations that overflow the L2 cache are fetched once for several blocks of rows.
+  const int64_t tokens = product.tokens,
+                step = tokens > kStreamedTokens && tokens * matrix.columns > (128 << 10) ? 4 * kUnitRows : kUnitRows;
+  const int64_t last = std::min(end_unit * kUnitRows, matrix.rows);
+  float* blocks = scratch.block.reserve(tokens * step);
+  float* gates = product.gate != nullptr ? scratch.gates.reserve(tokens * step) : nullptr;
+  for (int64_t first = first_unit * kUnitRows; first < last; first += step) {
+    const int64_t rows = std::min(step, last - first);
     if (gates != nullptr)
-      multiply_unit(leading, row, matrix.data + row * matrix.row_bytes(), gate_input, scratch, gates);
-    const int64_t end = std::min(row + kUnitRows, matrix.rows);
-    multiply_unit(matrix, row, leading.data + end * leading.row_bytes(), input, scratch, block);
-    finish_block({block, gates, product.bias != nullptr ? product.bias + row : nullptr, product.add, product.tokens,
-                  end - row, matrix.rows, product.out + row});
+      multiply_unit(leading, first, rows, matrix.data + first * matrix.row_bytes(), gate_input, scratch, gates);
+    multiply_unit(matrix, first, rows, leading.data + (first + rows) * leading.row_bytes(), input, scratch, blocks);
+    for (int64_t row = 0; row < rows; row += kUnitRows) {
+      finish_block({blocks + row * tokens, gates != nullptr ? gates + row * tokens : nullptr,
+                    product.bias != nullptr ? product.bias + first + row : nullptr, product.add, tokens,
+                    std::min(kUnitRows, rows - row), matrix.rows, product.out + first + row});
+    }
   }
 }
 

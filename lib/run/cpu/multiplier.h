@@ -49,7 +49,7 @@ class Multiplier {
   void pack_inputs(std::span<const Product> products, const RowSource& source);
   void report_inputs(std::span<const Product> products, const RowSource& source) const;
   void run_units(const Product& product, int64_t first_unit, int64_t end_unit, Scratch& scratch) const;
-  void multiply_unit(const Matrix& matrix, int64_t first_row, const std::byte* next, const Packed& input,
+  void multiply_unit(const Matrix& matrix, int64_t first_row, int64_t rows, const std::byte* next, const Packed& input,
                      Scratch& scratch, float* out) const;
 
   Precision precision_;

@@ -49,6 +49,11 @@ struct Int8Run {
   }
 };
 
+/// For the streaming kernels: also the codes in the order of `kByLane`.
+struct StreamedRun : Int8Run {
+  alignas(64) int8_t by_lane[LFM_AVX512 ? kSpan : 1];
+};
+
 HWY_INLINE size_t run_count(int64_t columns) { return (columns + kSpan - 1) / kSpan; }
 
 HWY_INLINE void pack(const float* values, FloatRun& run) { std::memcpy(run.words, values, sizeof run.words); }
@@ -108,6 +113,12 @@ HWY_INLINE void pack(const float* values, Int8Run& run) {
     run.of_32.offset[g] = run.of_16.offset[2 * g] + run.of_16.offset[2 * g + 1];
     run.of_32.minus_sum[g] = static_cast<uint32_t>(run.of_16.minus_sum[2 * g]) + run.of_16.minus_sum[2 * g + 1];
   }
+}
+
+HWY_INLINE void pack(const float* values, StreamedRun& run) {
+  pack(values, static_cast<Int8Run&>(run));
+  for (size_t i = 0; i < sizeof run.by_lane / 4; ++i)
+    std::memcpy(run.by_lane + 4 * i, run.codes + value_in(kByLane + i / 16, i % 16), 4);
 }
 
 template <class Run>

@@ -27,6 +27,15 @@ HWY_INLINE void put_square(D d, const Load& load, hn::Vec<D> (*entries)[kPanelVe
   repeat<kCount>([&](size_t i) LFM_LAMBDA { entries[i][column] = square[i]; });
 }
 
+/// Fetches share `step` of `kSteps` of the next tile's activations. A tile reads them crosswise, which the hardware's
+/// prefetcher cannot follow.
+template <size_t kCount, size_t kSteps, class Run>
+HWY_INLINE void prefetch_runs(const Run* runs, size_t step) {
+  constexpr size_t kBytes = kCount * sizeof(Run) / kSteps;
+  const char* first = reinterpret_cast<const char*>(runs + kCount) + step * kBytes;
+  repeat<(kBytes + 63) / 64>([&](size_t line) LFM_LAMBDA { __builtin_prefetch(first + 64 * line, 0, 2); });
+}
+
 /// One run of float weights. With `BfloatRun`, a lane holds two of them.
 template <class Run>
 struct FloatPanel {
@@ -50,6 +59,7 @@ struct FloatPanel {
   HWY_INLINE void multiply(const Run* runs, size_t values, VF (&sums)[kCount][kPanelVectors]) const {
 #pragma GCC unroll 2
     for (size_t k = 0; k < values * Run::kWords / kSpan; ++k) {
+      prefetch_runs<kCount, Run::kWords>(runs, k);
       const VF weights[kPanelVectors] = {words[k][0], words[k][1]};
       repeat<kCount>([&](size_t t) LFM_LAMBDA {
         const VF x = hn::Set(df, runs[t].words[k]);
@@ -98,6 +108,7 @@ struct BlockPanel {
   template <size_t kCount>
   HWY_INLINE void multiply(const Int8Run* runs, size_t values, VF (&sums)[kCount][kPanelVectors]) const {
     for (size_t g = 0; g < values / Format::kGroup; ++g) {
+      prefetch_runs<kCount, Format::kGroups>(runs, g);
       VI dots[kCount][kPanelVectors];
       dot_group(runs, g, dots);
       repeat<kCount>([&](size_t t) LFM_LAMBDA {
@@ -188,8 +199,9 @@ HWY_NOINLINE void multiply_panels(const cpu::Unit& weights, const cpu::Packed& i
   const size_t ahead_per_tile = weights.rows * weights.row_bytes / tiles + 1;
   const std::byte *ahead = weights.next, *ahead_end = ahead + weights.rows * weights.row_bytes;
   Panel panels[Panel::kRuns];
-  for (int64_t top = 0; top < weights.rows; top += kPanelRows) {
-    for (size_t left = 0; left < columns; left += kChunk) {
+  for (size_t left = 0; left < columns; left += kChunk) {
+    for (int64_t top = 0; top < weights.rows; top += kPanelRows) {
+      float* block = out + top / cpu::kUnitRows * cpu::kUnitRows * tokens + top % cpu::kUnitRows;
       const size_t values = std::min(kChunk, columns - left);
       for (size_t i = 0; i < kPanelVectors * run_count(values); ++i) {
         const size_t column = i % kPanelVectors, run = i / kPanelVectors;
@@ -206,7 +218,7 @@ HWY_NOINLINE void multiply_panels(const cpu::Unit& weights, const cpu::Packed& i
         for (const std::byte* end = std::min(ahead + ahead_per_tile, ahead_end); ahead < end; ahead += 64)
           __builtin_prefetch(ahead, 0, 2);
         multiply_tile<decltype(count)::value>(panels, runs + token, tokens, values, left == 0,
-                                              out + token * cpu::kUnitRows + top);
+                                              block + token * cpu::kUnitRows);
       });
     }
   }

@@ -15,13 +15,32 @@ namespace lfm::HWY_NAMESPACE {
 template <size_t kBytes>
 HWY_INLINE void prefetch_ahead(const uint8_t* from) {
   constexpr size_t kDistance = 4096;
-  repeat<(kBytes + 63) / 64>([&](size_t line) LFM_LAMBDA { __builtin_prefetch(from + kDistance + 64 * line, 0, 3); });
+  repeat<(kBytes + 63) / 64>([&](size_t line) LFM_LAMBDA { __builtin_prefetch(from + kDistance + 64 * line, 0, 2); });
 }
+
+/// Each row's products, still spread over the lanes. Summing many rows at once takes a fifth of the shuffles.
+template <size_t kTokens>
+struct RowTotals {
+  VF lanes[kTokens][cpu::kUnitRows / kLanes][kLanes];
+
+  HWY_INLINE void set(size_t token, size_t row, VF total) { lanes[token][row / kLanes][row % kLanes] = total; }
+
+  HWY_INLINE void store(size_t rows, float* out) {
+    for (size_t t = 0; t < kTokens; ++t) {
+      for (size_t row = rows; row < cpu::kUnitRows; ++row) set(t, row, hn::Zero(df));
+      for (size_t i = 0; i < cpu::kUnitRows / kLanes; ++i) {
+        const VF sums = reduce_each(df, lanes[t][i], [](VF a, VF b) LFM_LAMBDA { return hn::Add(a, b); });
+        hn::Store(sums, df, out + t * cpu::kUnitRows + i * kLanes);
+      }
+    }
+  }
+};
 
 template <class Format, size_t kTokens>
 HWY_NOINLINE void stream_floats(const cpu::Unit& weights, const cpu::Packed& input, float* out) {
   constexpr size_t kChains = kLanes == 16 ? 4 : 2;
   const size_t runs = run_count(input.columns);
+  RowTotals<kTokens> totals;
   for (int64_t row = 0; row < weights.rows; ++row) {
     const auto* span = reinterpret_cast<const uint8_t*>(weights.data) + row * weights.row_bytes;
     const auto* run = reinterpret_cast<const FloatRun*>(input.data);
@@ -42,18 +61,64 @@ HWY_NOINLINE void stream_floats(const cpu::Unit& weights, const cpu::Packed& inp
     repeat<kTokens>([&](size_t t) LFM_LAMBDA {
       VF total = sums[t * kChains];
       repeat<kChains - 1>([&](size_t i) LFM_LAMBDA { total = hn::Add(total, sums[t * kChains + i + 1]); });
-      out[t * cpu::kUnitRows + row] = sum_of(total);
+      totals.set(t, row, total);
     });
   }
+  totals.store(weights.rows, out);
+}
+
+/// Fills any further lanes with zeros.
+template <class V>
+HWY_INLINE VF widen_scales(V scales) {
+  if constexpr (kScaleLanes == kLanes) {
+    return scales;
+  } else {
+    return hn::ZeroExtendVector(df, scales);
+  }
+}
+
+template <class Format, size_t kTokens>
+HWY_INLINE void add_in_order(const uint8_t* span, const StreamedRun* runs, const float (*scales)[Format::kGroups],
+                             VF* sums) {
+  unroll<kSpan / kVectorBytes>([&](auto v) LFM_LAMBDA {
+    constexpr size_t kFirst = decltype(v)::value * kVectorBytes;
+    const VU8 codes = codes_for_dot<Format, kFirst>(span);
+    repeat<kTokens>([&](size_t t) LFM_LAMBDA {
+      const VI8 inputs = hn::Load(di8, runs[t].codes + kFirst);
+      VI dots;
+      if constexpr (kHasQuadDot) {
+        dots = quad_dot(hn::Zero(di), codes, inputs);
+      } else {
+        dots = sum_pairs(pair_products<Format>(codes, inputs));
+      }
+      VF& sum = sums[2 * t + v % 2];
+      sum = hn::MulAdd(hn::ConvertTo(df, dots), repeat_entries<kFirst / Format::kGroup, Format::kGroup / 4>(scales[t]),
+                       sum);
+    });
+  });
+}
+
+template <class Format, size_t kTokens>
+HWY_INLINE void add_by_lane(const uint8_t* span, const StreamedRun* runs, const float (*scales)[Format::kGroups],
+                            VF* sums) {
+  VU8 codes[4];
+  unroll<4>([&](auto q) LFM_LAMBDA { codes[q] = Format::template codes<kByLane + decltype(q)::value>(span); });
+  repeat<kTokens>([&](size_t t) LFM_LAMBDA {
+    VI dots = hn::Zero(di);
+    repeat<4>([&](size_t q)
+                  LFM_LAMBDA { dots = quad_dot(dots, codes[q], hn::Load(di8, runs[t].by_lane + q * kVectorBytes)); });
+    sums[2 * t] = hn::MulAdd(hn::ConvertTo(df, dots), repeat_entries<0, Format::kGroup / 16>(scales[t]), sums[2 * t]);
+  });
 }
 
 template <class Format, size_t kTokens>
 HWY_NOINLINE void stream_blocks(const cpu::Unit& weights, const cpu::Packed& input, float* out) {
   constexpr size_t kGroups = Format::kGroups;
   const size_t runs = run_count(input.columns);
+  RowTotals<kTokens> totals;
   for (int64_t row = 0; row < weights.rows; ++row) {
     const auto* span = reinterpret_cast<const uint8_t*>(weights.data) + row * weights.row_bytes;
-    const auto* run = reinterpret_cast<const Int8Run*>(input.data);
+    const auto* run = reinterpret_cast<const StreamedRun*>(input.data);
     VF sums[2 * kTokens];
     VScale offsets[kTokens];
     repeat<kTokens>([&](size_t t) LFM_LAMBDA {
@@ -76,28 +141,19 @@ HWY_NOINLINE void stream_blocks(const cpu::Unit& weights, const cpu::Packed& inp
         if constexpr (!kSignedCodes<Format>)
           offsets[t] = hn::MulAdd(minimum, hn::Load(dscale, figures.offset + at), offsets[t]);
       });
-      unroll<kSpan / kVectorBytes>([&](auto v) LFM_LAMBDA {
-        constexpr size_t kFirst = decltype(v)::value * kVectorBytes;
-        const VU8 codes = codes_for_dot<Format, kFirst>(span);
-        repeat<kTokens>([&](size_t t) LFM_LAMBDA {
-          const VI8 inputs = hn::Load(di8, run[t].codes + kFirst);
-          VI dots;
-          if constexpr (kHasQuadDot) {
-            dots = quad_dot(hn::Zero(di), codes, inputs);
-          } else {
-            dots = sum_pairs(pair_products<Format>(codes, inputs));
-          }
-          VF& sum = sums[2 * t + v % 2];
-          sum = hn::MulAdd(hn::ConvertTo(df, dots),
-                           repeat_entries<kFirst / Format::kGroup, Format::kGroup / 4>(scales[t]), sum);
-        });
-      });
+      if constexpr (Format::kHasLaneOrder) {
+        add_by_lane<Format, kTokens>(span, run, scales, sums);
+      } else {
+        add_in_order<Format, kTokens>(span, run, scales, sums);
+      }
     }
     repeat<kTokens>([&](size_t t) LFM_LAMBDA {
-      const float offset = hn::GetLane(hn::SumOfLanes(dscale, offsets[t])) * (Format::kHasMinimum ? 1 : Format::kZero);
-      out[t * cpu::kUnitRows + row] = sum_of(hn::Add(sums[2 * t], sums[2 * t + 1])) + offset;
+      const VF products = Format::kHasLaneOrder ? sums[2 * t] : hn::Add(sums[2 * t], sums[2 * t + 1]);
+      totals.set(t, row,
+                 hn::MulAdd(widen_scales(offsets[t]), hn::Set(df, Format::kHasMinimum ? 1 : Format::kZero), products));
     });
   }
+  totals.store(weights.rows, out);
 }
 
 }  // namespace lfm::HWY_NAMESPACE

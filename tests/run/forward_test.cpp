@@ -1,0 +1,185 @@
+// The forward pass against transformers, on the models of tests/oracle/make_run_models.py.
+#include <algorithm>
+#include <cmath>
+
+#include "formats/local_file.h"
+#include "formats/safetensors.h"
+#include "lib/model/forms.h"
+#include "lib/run/generate.h"
+#include "tests/run/instruction_sets.h"
+
+namespace lfm {
+namespace {
+
+using Forward = testing::OnEachInstructionSet;
+using Tokens = std::vector<TokenId>;
+
+constexpr const char* kModels[] = {
+    "lfm2", "lfm2_moe", "llama", "qwen2", "qwen3", "qwen3_moe", "qwen3_moe_unnormalized"};
+
+struct Case {
+  explicit Case(const std::string& name)
+      : model(describe_model(open_checkpoint(testing::data_path("run/" + name)))), program(lower(model)) {
+    for (const Tensor& tensor :
+         read_safetensors(open_local_file(testing::data_path("run/" + name + ".safetensors"))).tensors) {
+      const std::vector<float> values = tensor.read_floats();
+      if (tensor.name == "logits") {
+        logits = values;
+      } else {
+        (tensor.name == "ids" ? ids : greedy).assign(values.begin(), values.end());
+      }
+    }
+  }
+
+  std::span<const float> logits_at(size_t position) const {
+    return std::span(logits).subspan(position * model.settings.vocabulary, model.settings.vocabulary);
+  }
+
+  Model model;
+  Program program;
+  ThreadPool pool{2};
+  Tokens ids, greedy;
+  std::vector<float> logits;
+};
+
+/// The largest difference, relative to the largest expected value.
+double difference(std::span<const float> found, std::span<const float> expected) {
+  if (found.size() != expected.size()) return HUGE_VAL;
+  double worst = 0, largest = 0;
+  for (size_t i = 0; i < found.size(); ++i) {
+    worst = std::isnan(found[i]) ? HUGE_VAL : std::max<double>(worst, std::abs(found[i] - expected[i]));
+    largest = std::max<double>(largest, std::abs(expected[i]));
+  }
+  return worst / largest;
+}
+
+std::vector<float> all_logits(Session& session, std::span<const TokenId> ids) {
+  std::vector<float> logits;
+  session.feed_all(
+      ids, [&](int64_t, std::span<const float> rows) { logits.insert(logits.end(), rows.begin(), rows.end()); });
+  return logits;
+}
+
+TEST_P(Forward, PrefillAndDecodingEqualTransformers) {
+  for (const char* name : kModels) {
+    SCOPED_TRACE(name);
+    Case test(name);
+    Session exact(test.program, Precision::Exact, test.pool), standard(test.program, Precision::Standard, test.pool);
+    EXPECT_LT(difference(all_logits(exact, test.ids), test.logits), 2e-5);
+    EXPECT_LT(difference(all_logits(standard, test.ids), test.logits), 1e-2);
+    exact.rewind(0);
+    for (size_t i = 0; i < test.ids.size(); ++i)
+      ASSERT_LT(difference(exact.feed({&test.ids[i], 1}), test.logits_at(i)), 5e-5) << i;
+    exact.rewind(0);
+    EXPECT_EQ(generate(exact, test.ids, {.max_tokens = std::ssize(test.greedy)}).ids, test.greedy);
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(All, Forward, Forward::all(), Forward::name);
+
+TEST(Session, AdjacentRotaryPairsGiveTheSameLogits) {
+  Case test("llama");
+  const Program program = lower(with_pairs(test.model, true));
+  Session session(program, Precision::Exact, test.pool);
+  EXPECT_LT(difference(all_logits(session, test.ids), test.logits), 2e-5);
+}
+
+TEST(Session, RewindsExactlyAfterAPromptThatSkippedItsTail) {
+  Case test("lfm2");
+  for (int64_t back = 1; back <= kRewindDepth; ++back) {
+    Session session(test.program, Precision::Exact, test.pool);
+    session.feed(std::span(test.ids).first(60));
+    session.rewind(60 - back);
+    ASSERT_EQ(session.tokens().size(), 60 - back);
+    EXPECT_LT(difference(session.feed({&test.ids[60 - back], 1}), test.logits_at(60 - back)), 5e-5) << back;
+  }
+}
+
+TEST(Session, RewindsToTheMarkOrElseToTheStart) {
+  Case test("lfm2");
+  Session session(test.program, Precision::Exact, test.pool);
+  for (const auto& [wanted, reached] : {std::pair{45, 30}, {27, 27}, {10, 0}}) {
+    session.rewind(0);
+    session.feed(std::span(test.ids).first(30));
+    session.mark();
+    session.feed(std::span(test.ids).subspan(30));
+    session.rewind(wanted);
+    ASSERT_EQ(session.tokens().size(), reached);
+    EXPECT_LT(difference(session.feed({&test.ids[reached], 1}), test.logits_at(reached)), 5e-5) << wanted;
+  }
+}
+
+TEST(Session, ALongPromptInBatchesEqualsDecoding) {
+  Case test("lfm2");
+  Tokens ids;
+  while (ids.size() < 1100) ids.insert(ids.end(), test.ids.begin(), test.ids.end());
+  Session batched(test.program, Precision::Exact, test.pool), single(test.program, Precision::Exact, test.pool);
+  std::span<const float> last;
+  for (const TokenId& id : ids) last = single.feed({&id, 1});
+  EXPECT_LT(difference(batched.feed(ids), last), 5e-5);
+}
+
+TEST(Session, RefusesWhatDoesNotFit) {
+  Case test("llama");
+  Session session(test.program, Precision::Fast, test.pool);
+  EXPECT_TRUE(testing::refuses([&] { session.feed(Tokens{53}); }, {"token id 53", "53 rows"}));
+  EXPECT_TRUE(testing::refuses([&] { session.feed(Tokens(2049, 1)); }, {"context of 2048"}));
+  EXPECT_TRUE(testing::refuses([&] { session.feed(Tokens{}); }, {"no tokens"}));
+  const Generation generation = generate(session, Tokens(2046, 1), {});
+  EXPECT_EQ(generation.stop_reason, StopReason::ContextFull);
+  EXPECT_EQ(generation.ids.size(), 3);
+}
+
+TEST(Backend, RunsALayerAtATimeAndShowsEachMatrixItsInputs) {
+  Case test("lfm2_moe");
+  std::vector<float> hidden(test.ids.size() * test.model.settings.hidden), logits(test.logits.size());
+  const Program ends = lower(test.model, {.end_layer = 0});
+  const auto outer = make_cpu_backend(ends, Precision::Exact, test.pool);
+  outer->embed(test.ids, hidden);
+  int64_t expert_rows = 0;
+  for (int layer = 0; layer < 4; ++layer) {
+    const Program part = lower(test.model, {layer, layer + 1, false, false});
+    const auto backend = make_cpu_backend(part, Precision::Exact, test.pool);
+    backend->observe_inputs([&](const Matrix& matrix, std::span<const float> rows) {
+      if (matrix.columns == test.model.settings.expert_width) expert_rows += std::ssize(rows) / matrix.columns;
+    });
+    for (size_t step = 0; step < part.steps.size(); ++step) backend->run_step(step, 0, hidden);
+  }
+  outer->compute_logits(hidden, logits);
+  EXPECT_LT(difference(logits, test.logits), 2e-5);
+  EXPECT_EQ(expert_rows, 3 * 2 * 75);  // Routed layers, experts for each token, tokens.
+}
+
+TEST(Generate, SpeculationChangesNoToken) {
+  for (const char* name : {"tiny-lfm2", "run/lfm2_moe", "run/llama"}) {
+    const Program program = lower(describe_model(open_checkpoint(testing::data_path(name))));
+    const Tokens prompt = {1, 40, 41, 42, 43, 44};
+    ThreadPool pool(2);
+    int64_t accepted = 0, rejected = 0;
+    for (const double temperature : {0.0, 0.1, 0.5}) {
+      Session session(program, Precision::Fast, pool);
+      GenerateOptions options{.sampling = {.temperature = temperature, .seed = 7}, .max_tokens = 600};
+      const Generation guessed = generate(session, prompt, options);
+      session.rewind(0);
+      options.speculate = false;
+      EXPECT_EQ(guessed.ids, generate(session, prompt, options).ids) << name;
+      accepted += guessed.accepted_drafts;
+      rejected += guessed.drafts - guessed.accepted_drafts;
+    }
+    EXPECT_GT(accepted, 0) << name;
+    EXPECT_GT(rejected, 0) << name;
+  }
+}
+
+TEST(Generate, ASecondTurnReusesTheFirstAndStopsAtAStopToken) {
+  Case test("lfm2");
+  Session session(test.program, Precision::Exact, test.pool);
+  generate(session, std::span(test.ids).first(40), {.max_tokens = 30});
+  const Generation second = generate(session, test.ids, {.stop_ids = {test.greedy[0]}});
+  EXPECT_EQ(second.reused_tokens, 40);
+  EXPECT_EQ(second.ids, Tokens{test.greedy[0]});
+  EXPECT_EQ(second.stop_reason, StopReason::StopToken);
+}
+
+}  // namespace
+}  // namespace lfm

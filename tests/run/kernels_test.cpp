@@ -1,0 +1,154 @@
+// The matrix kernels against plain double arithmetic on the decoded weights.
+#include <algorithm>
+#include <cmath>
+#include <random>
+
+#include "lib/run/cpu/multiplier.h"
+#include "quant/codec.h"
+#include "tests/run/instruction_sets.h"
+
+namespace lfm {
+namespace {
+
+using Kernels = testing::OnEachInstructionSet;
+
+std::vector<float> random_values(size_t count, unsigned seed) {
+  std::mt19937 random(seed);
+  std::normal_distribution<float> normal;
+  std::vector<float> values(count);
+  for (float& value : values) value = normal(random);
+  return values;
+}
+
+/// Whole numbers up to 127 times a power of two, with 127 in every block, so that neither int8 nor BF16 rounds them.
+std::vector<float> exact_activations(size_t count) {
+  std::mt19937 random(1);
+  std::vector<float> values(count);
+  for (size_t i = 0; i < count; ++i) {
+    const int level = i % 32 == i / 32 % 32 ? 127 : static_cast<int>(random() % 255) - 127;
+    values[i] = std::ldexp(static_cast<float>(level), -5 - static_cast<int>(i / 32 % 3));
+  }
+  return values;
+}
+
+struct Weights {
+  Weights(Type type, int64_t rows, int64_t columns)
+      : bytes(bytes_for(type, rows * columns)), values(random_values(rows * columns, 2)) {
+    if (can_encode(type)) {
+      encode({type}, values, bytes);
+    } else {  // MXFP4: any codes, under a moderate exponent.
+      std::mt19937 random(3);
+      for (size_t i = 0; i < bytes.size(); ++i)
+        bytes[i] = static_cast<std::byte>(i % 17 == 0 ? 124 + random() % 4 : random());
+    }
+    decode(type, bytes, values);
+    matrix = {type, rows, columns, bytes.data()};
+  }
+
+  std::vector<std::byte> bytes;
+  std::vector<float> values;
+  Matrix matrix;
+};
+
+std::vector<float> multiply(const Matrix& matrix, std::span<const float> inputs, Precision precision = Precision::Fast,
+                            int threads = 2) {
+  const int64_t tokens = std::ssize(inputs) / matrix.columns;
+  std::vector<float> out(tokens * matrix.rows, NAN);
+  ThreadPool pool(threads);
+  const cpu::Product product{&matrix, 0, tokens, out.data()};
+  cpu::Multiplier(precision, pool).run({&product, 1}, [&](int64_t row, float*) {
+    return &inputs[row * matrix.columns];
+  });
+  return out;
+}
+
+/// The largest error, as a share of the sum of the magnitudes of a result's terms.
+double worst_error(const Weights& weights, std::span<const float> inputs, const std::vector<float>& out) {
+  const Matrix& matrix = weights.matrix;
+  double worst = 0;
+  for (size_t i = 0; i < out.size(); ++i) {
+    const float *row = &weights.values[i % matrix.rows * matrix.columns],
+                *input = &inputs[i / matrix.rows * matrix.columns];
+    double sum = 0, magnitude = 0;
+    for (int64_t k = 0; k < matrix.columns; ++k) {
+      const double term = static_cast<double>(row[k]) * input[k];
+      sum += term;
+      magnitude += term < 0 ? -term : term;
+    }
+    worst = std::isnan(out[i]) ? HUGE_VAL : std::max(worst, std::abs(out[i] - sum) / magnitude);
+  }
+  return worst;
+}
+
+std::vector<Type> multiplied_types() {
+  std::vector<Type> types;
+  for (const TypeInfo& entry : all_types()) {
+    if (is_plain_float(entry.type) || (is_quantized(entry.type) && can_decode(entry.type))) types.push_back(entry.type);
+  }
+  return types;
+}
+
+TEST_P(Kernels, EveryTypeAndBatchSizeEqualsPlainArithmetic) {
+  ASSERT_EQ(multiplied_types().size(), 16);
+  for (const Type type : multiplied_types()) {
+    const int64_t columns = info(type).block_values == 256 ? 768 : 608;  // The last chunk and run are partial.
+    const Weights weights(type, 45, columns);
+    for (const int tokens : {1, 2, 3, 4, 5, 11, 23}) {
+      const std::vector<float> inputs = exact_activations(tokens * columns);
+      EXPECT_LT(worst_error(weights, inputs, multiply(weights.matrix, inputs)), 2e-6)
+          << name_of(type) << " x " << tokens;
+    }
+  }
+}
+
+TEST_P(Kernels, LargeBatchesTakeSeveralBlocksOfRowsAtOnce) {
+  for (const Type type : {Type::Q4_K, Type::BF16}) {
+    const Weights weights(type, 205, 512);
+    const std::vector<float> inputs = exact_activations(259 * 512);
+    EXPECT_LT(worst_error(weights, inputs, multiply(weights.matrix, inputs, Precision::Fast, 1)), 2e-6)
+        << name_of(type);
+  }
+}
+
+TEST_P(Kernels, TheLargestCodesAndActivationsDoNotOverflow) {
+  for (const Type type : multiplied_types()) {
+    if (!is_quantized(type) || !can_encode(type)) continue;
+    Weights weights(type, 2, 256);
+    for (size_t i = 0; i < 512; ++i) weights.values[i] = (i % 16 == 0) == (i < 256) ? -1 : 1;
+    encode({type}, weights.values, weights.bytes);
+    decode(type, weights.bytes, weights.values);
+    for (const int tokens : {1, 6}) {
+      const std::vector<float> inputs(tokens * 256, -127);
+      EXPECT_LT(worst_error(weights, inputs, multiply(weights.matrix, inputs)), 2e-6) << name_of(type);
+    }
+  }
+}
+
+TEST_P(Kernels, OnlyTheStatedPrecisionsRoundActivations) {
+  const std::vector<float> inputs = random_values(9 * 256, 4);
+  const Weights floats(Type::BF16, 32, 256), blocks(Type::Q4_K, 32, 256);
+  EXPECT_LT(worst_error(floats, inputs, multiply(floats.matrix, inputs, Precision::Standard)), 1e-6);
+  EXPECT_LT(worst_error(blocks, inputs, multiply(blocks.matrix, inputs, Precision::Exact)), 1e-6);
+  EXPECT_LT(worst_error(blocks, inputs, multiply(blocks.matrix, inputs, Precision::Standard)), 3e-3);
+}
+
+TEST_P(Kernels, ANaNActivationReachesTheResult) {
+  std::vector<float> inputs = random_values(256, 5);
+  inputs[100] = NAN;
+  EXPECT_TRUE(std::isnan(multiply(Weights(Type::Q6_K, 1, 256).matrix, inputs)[0]));
+}
+
+TEST_P(Kernels, ATokensResultDoesNotDependOnItsSmallBatch) {
+  const std::vector<float> inputs = random_values(kStableBatch * 512, 6);
+  for (const Type type : multiplied_types()) {
+    const Weights weights(type, 40, 512);
+    const std::vector<float> together = multiply(weights.matrix, inputs);
+    EXPECT_EQ(multiply(weights.matrix, std::span(inputs).last(512)), std::vector(together.end() - 40, together.end()))
+        << name_of(type);
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(All, Kernels, Kernels::all(), Kernels::name);
+
+}  // namespace
+}  // namespace lfm
