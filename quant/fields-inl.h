@@ -170,7 +170,7 @@ HWY_INLINE void scale_bytes(uint64_t bytes, VScale factor, float* out) {
 /// `kHasMinimum`, for each `kGroup` values. A format adds:
 ///  - `codes<kFirst>(span)`: one vector of unsigned codes, in the order of their values;
 ///  - `factors(span, out)`: the span's scales, then its minimums;
-///  - `encode(x, out)`, if it can be written: `x[i]` holds value i of each block.
+///  - `encode(x, out)`, if it can be written: `x[i]` holds value i of each block, `x[kSpan + i]` its importance.
 template <Type kId, size_t kValues, size_t kBytes, size_t kGroupValues, int kLargestCode, int kZeroCode>
 struct BlockFormat {
   static constexpr Type kType = kId;

@@ -33,7 +33,7 @@ struct Q2_K : BlockFormat<Type::Q2_K, 256, 84, 16, 3, 0> {
 
   static HWY_INLINE void encode(const VF* x, BlockWriter out) {
     TwoLevels<EvenGrid<0, 3>, 16> block;
-    block.fit_affine<3, 15>(x, 0, {{0, 0}, {-0.3F, 0}, {0, -0.3F}, {-0.3F, -0.3F}, {0.2F, 0}, {0, 0.2F}}, out, 80);
+    block.fit_affine<3, 15>(x, {{0, 0}, {-0.3F, 0}, {0, -0.3F}, {-0.3F, -0.3F}, {0.2F, 0}, {0, 0.2F}}, out, 80);
     for (size_t g = 0; g < 16; ++g) block.scales[g] = hn::Or(block.scales[g], hn::ShiftLeft<4>(block.minimums[g]));
     Field<0, 16, 8>::store(block.scales, out);
     Codes::store(block.codes, out);
@@ -60,7 +60,7 @@ struct Q3_K : BlockFormat<Type::Q3_K, 256, 110, 16, 7, 4> {
 
   static HWY_INLINE void encode(const VF* x, BlockWriter out) {
     TwoLevels<EvenGrid<-4, 3>, 16> block;
-    block.fit_symmetric<32>(x, 0, {1, 0.94F, 1.06F, 0.88F, 1.12F, 0.8F}, out, 108);
+    block.fit_symmetric<32>(x, {1, 0.94F, 1.06F, 0.88F, 1.12F, 0.8F}, out, 108);
     for (VI& scale : block.scales) scale = hn::Add(scale, hn::Set(di, 32));
     Field<96, 8, 4>::store(block.scales, out);
     Field<104, 4, 2>::store<4>(block.scales, out);
@@ -95,7 +95,7 @@ struct AffineK : BlockFormat<kId, 256, 16 + 32 * kBits, 32, (1 << kBits) - 1, 0>
 
   static HWY_INLINE void encode(const VF* x, BlockWriter out) {
     TwoLevels<EvenGrid<0, kTop>, 32> block;
-    block.template fit_affine<kTop, 63>(x, 1,
+    block.template fit_affine<kTop, 63>(x,
                                         {{0, 0},
                                          {-0.35F, 0},
                                          {0, -0.35F},
@@ -140,8 +140,7 @@ struct Q6_K : BlockFormat<Type::Q6_K, 256, 210, 16, 63, 32> {
 
   static HWY_INLINE void encode(const VF* x, BlockWriter out) {
     TwoLevels<EvenGrid<-32, 31>, 16> block;
-    block.fit_symmetric<128>(x, 1, {1, 0.988F, 1.012F, 0.976F, 0.964F, 0.952F, 0.94F, 0.928F, 0.916F, 0.904F}, out,
-                             208);
+    block.fit_symmetric<128>(x, {1, 0.988F, 1.012F, 0.976F, 0.964F, 0.952F, 0.94F, 0.928F, 0.916F, 0.904F}, out, 208);
     Field<192, 16, 8>::store(block.scales, out);
     Low::store(block.codes, out);
     High::store<4>(block.codes, out);

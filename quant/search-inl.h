@@ -41,14 +41,14 @@ struct EvenGrid {
   static HWY_INLINE VI code(VF v) { return hn::Sub(hn::ConvertTo(di, level(v)), hn::Set(di, kLow)); }
 };
 
-/// How much each value's error counts: `floor` times the group's root mean square plus the value's own magnitude.
-/// Plain squared error would clip the large weights, which a model misses most.
+/// How much each value's error counts: the group's root mean square plus the value's own magnitude, times its
+/// importance. Plain squared error would clip the large weights, which a model misses most.
 template <size_t kCount>
-HWY_INLINE void weigh(const VF* x, float floor, VF* weights) {
+HWY_INLINE void weigh(const VF* x, VF* weights) {
   VF squares = hn::Zero(df);
   for (size_t i = 0; i < kCount; ++i) squares = fused(x[i], x[i], squares);
-  const VF base = hn::Mul(hn::Sqrt(hn::Mul(squares, hn::Set(df, 1.0F / kCount))), hn::Set(df, floor));
-  for (size_t i = 0; i < kCount; ++i) weights[i] = hn::Add(base, hn::Abs(x[i]));
+  const VF base = hn::Sqrt(hn::Mul(squares, hn::Set(df, 1.0F / kCount)));
+  for (size_t i = 0; i < kCount; ++i) weights[i] = hn::Mul(hn::Add(base, hn::Abs(x[i])), x[kSpan + i]);
 }
 
 struct Fit {
@@ -154,26 +154,25 @@ struct TwoLevels {
 
   /// Scales run from -kReach to kReach - 1. Writes their unit at `unit_offset`.
   template <int kReach>
-  HWY_INLINE void fit_symmetric(const VF* x, float floor, std::initializer_list<float> reaches, BlockWriter out,
+  HWY_INLINE void fit_symmetric(const VF* x, std::initializer_list<float> reaches, BlockWriter out,
                                 size_t unit_offset) {
     VF weights[kGroup], wanted[kGroups];
     for (size_t g = 0; g < kGroups; ++g) {
-      weigh<kGroup>(x + g * kGroup, floor, weights);
+      weigh<kGroup>(x + g * kGroup, weights);
       wanted[g] = HWY_NAMESPACE::fit_symmetric<Grid, kGroup>(x + g * kGroup, weights, reaches);
     }
     const VF unit = out.put_half(unit_offset, hn::Mul(extreme_of<kGroups>(wanted), hn::Set(df, -1.0F / kReach)));
     for (size_t g = 0; g < kGroups; ++g) {
-      settle<-kReach, kReach - 1, false>(g, x, floor, {wanted[g], hn::Zero(df)}, {unit, hn::Zero(df)});
+      settle<-kReach, kReach - 1, false>(g, x, {wanted[g], hn::Zero(df)}, {unit, hn::Zero(df)});
     }
   }
 
   /// Scales and minimums run from 0 to kTop. Writes their two units at `unit_offset`.
   template <int kHigh, int kTop>
-  HWY_INLINE void fit_affine(const VF* x, float floor, std::initializer_list<Margins> trials, BlockWriter out,
-                             size_t unit_offset) {
+  HWY_INLINE void fit_affine(const VF* x, std::initializer_list<Margins> trials, BlockWriter out, size_t unit_offset) {
     VF weights[kGroup], scale[kGroups], minimum[kGroups];
     for (size_t g = 0; g < kGroups; ++g) {
-      weigh<kGroup>(x + g * kGroup, floor, weights);
+      weigh<kGroup>(x + g * kGroup, weights);
       const Fit fit = HWY_NAMESPACE::fit_affine<kHigh, kGroup, true>(x + g * kGroup, weights, trials);
       scale[g] = fit.scale;
       minimum[g] = fit.minimum;
@@ -181,16 +180,16 @@ struct TwoLevels {
     const VF per_top = hn::Set(df, 1.0F / kTop);
     const Fit units{out.put_half(unit_offset, hn::Mul(extreme_of<kGroups>(scale), per_top)),
                     out.put_half(unit_offset + 2, hn::Mul(extreme_of<kGroups>(minimum), per_top))};
-    for (size_t g = 0; g < kGroups; ++g) settle<0, kTop, true>(g, x, floor, {scale[g], minimum[g]}, units);
+    for (size_t g = 0; g < kGroups; ++g) settle<0, kTop, true>(g, x, {scale[g], minimum[g]}, units);
   }
 
  private:
   /// Tries the integers on both sides of the wanted scale and minimum against the true error.
   template <int kLow, int kTop, bool kAffine>
-  HWY_INLINE void settle(size_t g, const VF* block, float floor, Fit wanted, Fit units) {
+  HWY_INLINE void settle(size_t g, const VF* block, Fit wanted, Fit units) {
     const VF* x = block + g * kGroup;
     VF weights[kGroup];
-    weigh<kGroup>(x, floor, weights);
+    weigh<kGroup>(x, weights);
     const VF steps = ratio(wanted.scale, units.scale);
     Fit best{hn::Zero(df), hn::Zero(df)};
     VF least = hn::Set(df, HUGE_VALF);

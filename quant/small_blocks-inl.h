@@ -66,7 +66,7 @@ struct NibbleBlock : BlockFormat<kId, 32, 18 + (kAffine ? 2 : 0) + (kBits - 4) *
 
   static HWY_INLINE void encode(const VF* x, BlockWriter out) {
     VF weights[32];
-    weigh<32>(x, 1, weights);
+    weigh<32>(x, weights);
     Fit fit{hn::Zero(df), hn::Zero(df)};
     if constexpr (kAffine) {
       fit = fit_affine<kTop, 32, false>(x, weights, {{0, 0}, {-0.35F, 0}, {0, -0.35F}, {-0.35F, -0.35F}, {0.2F, 0.2F}});

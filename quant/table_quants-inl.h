@@ -59,7 +59,7 @@ struct IQ4_NL : BlockFormat<Type::IQ4_NL, 32, 18, 32, 255, 128> {
 
   static HWY_INLINE void encode(const VF* x, BlockWriter out) {
     VF weights[32];
-    weigh<32>(x, 1, weights);
+    weigh<32>(x, weights);
     const VF scale = out.put_half(0, fit_symmetric<Iq4Grid, 32>(x, weights, kIq4Reaches));
     VI codes[32];
     round_to_codes<Iq4Grid, 32>(x, {scale, hn::Zero(df)}, codes);
@@ -90,7 +90,7 @@ struct IQ4_XS : BlockFormat<Type::IQ4_XS, 256, 136, 32, 255, 128> {
 
   static HWY_INLINE void encode(const VF* x, BlockWriter out) {
     TwoLevels<Iq4Grid, 32> block;
-    block.fit_symmetric<32>(x, 1, kIq4Reaches, out, 0);
+    block.fit_symmetric<32>(x, kIq4Reaches, out, 0);
     for (VI& scale : block.scales) scale = hn::Add(scale, hn::Set(di, 32));
     Field<2, 1, 2>::store<4>(block.scales, out);
     Field<4, 1, 4>::store(block.scales, out);

@@ -7,6 +7,7 @@
 #include <map>
 #include <tuple>
 
+#include "lib/convert/importance.h"
 #include "lib/support/thread_pool.h"
 
 namespace lfm {
@@ -50,9 +51,11 @@ Stream::Stream(std::span<const Artifact> artifacts) {
   }
   for (auto& [key, list] : targets) {
     const Tensor& tensor = list.front().planned->source.tensor;
-    const int64_t rows = tensor.rows(), step = chunk_rows(tensor);
-    for (int64_t row = 0; row < rows; row += step)
-      chunks_.push_back({sources_.size(), row, std::min(step, rows - row)});
+    // A chunk holds rows of one expert, so experts are encoded alike whether they are stacked or apart.
+    const int64_t run = is_expert(std::get<Role>(key)) ? tensor.shape.end()[-2] : tensor.rows(),
+                  step = chunk_rows(tensor);
+    for (int64_t row = 0; row < tensor.rows(); row += chunks_.back().rows)
+      chunks_.push_back({sources_.size(), row, std::min(step, run - row % run)});
     sources_.push_back(std::move(list));
   }
 }
@@ -73,6 +76,17 @@ void Stream::convert(int64_t index, std::deque<Sink>& sinks, Buffers& buffers) c
     return sized(buffers.encoded[i], bytes_for(targets[i].planned->encoding.type, count));
   };
 
+  const auto searches = [](const Target& target) {
+    return !target.planned->is_copied() && is_searched(target.planned->encoding);
+  };
+  std::vector<float> importance;
+  if (std::ranges::any_of(targets, searches))
+    importance = guess_importance(targets.front().planned->source.role, tensor, stored);
+  // Repeated, so that a piece may start at any column.
+  const size_t columns = importance.size();
+  if (columns > 0) importance.resize(columns + kPieceValues);
+  for (size_t i = columns; i < importance.size(); ++i) importance[i] = importance[i - columns];
+
   for (size_t first = 0; first < count; first += kPieceValues) {
     const std::span values(buffers.values, std::min(kPieceValues, count - first));
     const auto piece = [&](MutableBytes bytes, Type type) {
@@ -85,7 +99,10 @@ void Stream::convert(int64_t index, std::deque<Sink>& sinks, Buffers& buffers) c
       const Type bound = planned.is_copied() ? Type::F32 : planned.encoding.type;
       if (magnitude >= largest_value(bound))
         refuse_values(tensor, bound, values, chunk.first_row * tensor.row_length() + first);
-      if (!planned.is_copied()) encode(planned.encoding, values, piece(encoded(i), planned.encoding.type));
+      if (planned.is_copied()) continue;
+      encode(planned.encoding, values, piece(encoded(i), planned.encoding.type),
+             columns > 0 && searches(targets[i]) ? std::span(importance).subspan(first % columns, values.size())
+                                                 : std::span<float>());
     }
   }
   for (size_t i = 0; i < targets.size(); ++i) {
