@@ -186,8 +186,9 @@ class Merger {
       const Tensor* saved = take(saved_name);
       if (saved == nullptr) continue;
       // PEFT may save a trained module a second time, and its original too. It loads neither.
- for (const char* spare : {".modules_to_save", ".original_module"}) take(fmt::format("{}{}{}", module, spare, leaf));
- Shape shape = base.shape;
+      for (const char* spare : {".modules_to_save", ".original_module"})
+        take(fmt::format("{}{}{}", module, spare, leaf));
+      Shape shape = base.shape;
       if (role == Role::Embedding || role == Role::Head) shape[0] = std::max<int64_t>(saved->rows(), 1);
       return slice_rows(require(saved_name, role == Role::ConvTaps ? Shape{shape[0], 1, shape[1]} : shape), 0, shape);
     }

@@ -16,10 +16,12 @@ double wavelength(const Settings& settings, int64_t pair) {
 }
 
 /// From 0 for a pair that is stretched fully to 1 for one that keeps its frequency.
-double share_kept(const Settings& settings, int64_t pair) {
+float share_kept(const Settings& settings, int64_t pair) {
   const RopeScaling& scaling = settings.rope_scaling;
   if (scaling.kind == RopeScaling::Kind::Llama3) {
-    const double turns = scaling.original_context / wavelength(settings, pair);
+    // Rounded at each step as PyTorch rounds, so that a GGUF's divisors equal llama.cpp's converter's to the bit.
+    const float frequency = 1 / std::pow(settings.rope_theta, static_cast<float>(2 * pair) / settings.head_size);
+    const float turns = 1 / (1 / frequency * static_cast<float>(kTurn)) * scaling.original_context;
     return (turns - scaling.low_frequency_factor) / (scaling.high_frequency_factor - scaling.low_frequency_factor);
   }
   if (scaling.kind == RopeScaling::Kind::Yarn) {
@@ -49,8 +51,8 @@ std::string to_string(const Settings& settings, SettingField field) {
 std::vector<float> rope_divisors(const Settings& settings) {
   std::vector<float> divisors(settings.head_size / 2);
   for (int64_t pair = 0; pair < std::ssize(divisors); ++pair) {
-    const double kept = std::clamp(share_kept(settings, pair), 0.0, 1.0);
-    divisors[pair] = static_cast<float>(1 / ((1 - kept) / settings.rope_scaling.factor + kept));
+    const float kept = std::clamp(share_kept(settings, pair), 0.0F, 1.0F), factor = settings.rope_scaling.factor;
+    divisors[pair] = kept == 0 ? factor : 1 / ((1 - kept) / factor + kept);
   }
   return divisors;
 }

@@ -1,0 +1,294 @@
+// Every family against llama.cpp's converter, adapters against PEFT, and checkpoints as people save and break them.
+#include <fmt/core.h>
+
+#include <cmath>
+#include <numeric>
+
+#include "tests/convert/models.h"
+
+namespace lfm::testing {
+namespace {
+
+const std::string kEmbedding = "model.embed_tokens.weight", kHead = "lm_head.weight";
+const std::string kMatrix = "model.layers.0.feed_forward.w2.weight";
+using Edit = std::function<void(Draft&)>;
+using Sources = Converting;
+
+Edit patch(const char* json) {
+  return [json](Draft& draft) { draft.config.merge_patch(Json::parse(json)); };
+}
+
+/// Deals the tensors out in turn, so that no layer sits in one file.
+void shard(Draft& draft) {
+  std::map<std::string, Arrays> shards;
+  Json index;
+  for (const auto& [name, array] : std::exchange(draft.tensors, {})) {
+    const std::string file = fmt::format("model-0000{}-of-00003.safetensors", index.size() % 3 + 1);
+    index[name] = file;
+    shards[file][name] = array;
+  }
+  for (const auto& [file, arrays] : shards) draft.files[file] = to_safetensors(arrays);
+  draft.files["model.safetensors.index.json"] = Json{{"weight_map", index}}.dump();
+}
+
+void fuse_experts(Draft& draft) {
+  const std::string stem = "model.layers.1.feed_forward.experts.";
+  Array gate_up{{11, 64, 64}}, down{{11, 64, 32}};
+  for (int expert = 0; expert < 11; ++expert) {
+    for (const int matrix : {1, 3, 2}) {
+      const auto part = draft.tensors.extract(fmt::format("{}{}.w{}.weight", stem, expert, matrix));
+      std::ranges::copy(part.mapped().values, std::back_inserter((matrix == 2 ? down : gate_up).values));
+    }
+  }
+  draft.tensors.insert({{stem + "gate_up_proj", gate_up}, {stem + "down_proj", down}});
+}
+
+void add_token(StringMap& files) {
+  Json tokenizer = Json::parse(files["tokenizer.json"]);
+  Json token = tokenizer["added_tokens"][0];
+  token.update({{"id", 1024}, {"content", "<|extra|>"}});
+  tokenizer["added_tokens"].push_back(token);
+  files["tokenizer.json"] = tokenizer.dump();
+}
+
+TEST_F(Sources, EveryFamilyGivesTheTensorsAndKeysOfLlamaCppsConverter) {
+  ASSERT_EQ(cases("families").size(), all_families().size());
+  for (const auto& family : cases("families").items()) {
+    const Checkpoint file = open_checkpoint(gguf(Draft(family.key())));
+    EXPECT_EQ(file.tensors.size(), family.value()["gguf"].size());
+    for (const Tensor& tensor : file.tensors) {
+      uint64_t sum = 0, place = 0;
+      for (const std::byte byte : tensor.mapped()) sum += static_cast<uint64_t>(byte) * ++place;
+      EXPECT_EQ(fmt::format("{} {} {}", name_of(tensor.type), to_string(tensor.shape), sum),
+                family.value()["gguf"].value(tensor.name, "absent"))
+          << family.key() << " " << tensor.name;
+    }
+    for (const auto& key : family.value()["keys"].items()) {
+      ASSERT_NE(file.metadata.find(key.key()), nullptr) << key.key();
+      const Json value = to_json(*file.metadata.find(key.key()));
+      EXPECT_TRUE(value.is_number() ? value.get<float>() == key.value().get<float>() : value == key.value())
+          << key.key();
+    }
+  }
+}
+
+TEST_F(Sources, EveryFamilyComesBackThroughEveryContainer) {
+  for (const auto& family : cases("families").items()) {
+    const Draft draft(family.key());
+    std::string path = save(draft);
+    for (const char* ending : {"", ".lfm", ".lfm", ".gguf"}) path = convert(path, fresh_name() + ending);
+    for (const char* ending : {".gguf", "", ".gguf", ".lfm", ""}) path = convert(path, fresh_name() + ending, "bf16");
+    Arrays back = read_arrays(path);
+    for (auto& entry : back) entry.second.type = Type::BF16;  // Expert biases are kept wide.
+    EXPECT_TRUE(back == draft.tensors) << family.key();
+    const Checkpoint first = open_checkpoint(save(draft)), last = open_checkpoint(path);
+    EXPECT_EQ(rope_frequencies(describe_model(last).settings), rope_frequencies(describe_model(first).settings));
+    EXPECT_TRUE(load_vocabulary(last) == load_vocabulary(first)) << family.key();
+  }
+}
+
+TEST_F(Sources, OtherWaysOfSavingGiveTheSameFile) {
+  const auto retype = [](Draft& d) {
+    for (auto& entry : d.tensors) entry.second.type = entry.first.size() % 2 == 0 ? Type::F16 : Type::F32;
+  };
+  const std::pair<const char*, Edit> edits[] = {
+      {"lfm2",
+       [](Draft& d) { d.files["config.json"] = "\xEF\xBB\xBF{\"limit\": Infinity,\r\n" + d.config.dump().substr(1); }},
+      {"lfm2", patch(R"({"rope_parameters": null, "rope_theta": 500000})")},
+      {"lfm2", patch(R"({"layer_types": null, "full_attn_idxs": [1]})")},
+      {"lfm2", patch(R"({"tie_word_embeddings": null, "tie_embedding": true})")},
+      {"lfm2", patch(R"({"intermediate_size": null, "block_ff_dim": 130, "block_auto_adjust_ff_dim": true})")},
+      {"lfm2", [](Draft& d) { d.tensors[kHead] = d.tensors[kEmbedding]; }},
+      {"lfm2", [](Draft& d) { d.tensors[kHead] = d.tensors.extract(kEmbedding).mapped(); }},
+      {"lfm2",
+       [](Draft& d) {
+         d.files["consolidated.safetensors"] = to_safetensors({{"x", d.tensors[kMatrix]}});
+       }},
+      {"lfm2", [](Draft& d) { d.files["model.safetensors.index.json"] = R"({"weight_map": {"a": "gone"}})"; }},
+      {"lfm2",
+       [](Draft& d) {
+         Json config = Json::parse(d.files["tokenizer_config.json"]);
+         config["chat_template"] = d.files.extract("chat_template.jinja").mapped();
+         d.files["tokenizer_config.json"] = config.dump();
+       }},
+      {"lfm2_moe", retype},
+      {"lfm2_moe", shard},
+      {"lfm2_moe", fuse_experts}};
+  int index = 0;
+  for (const auto& [family, edit] : edits) {
+    Draft draft(family);
+    const std::string clean = read_file(gguf(draft));
+    edit(draft);
+    EXPECT_TRUE(read_file(gguf(draft)) == clean) << "edit " << index;
+    ++index;
+  }
+}
+
+TEST_F(Sources, ExpertsQuantizeAlikeWhetherFusedApartOrStacked) {
+  Draft draft("lfm2_moe");
+  const auto apart = save(draft);
+  fuse_experts(draft);
+  const std::string expected = read_file(convert(apart, "apart.gguf", "q4_0"));
+  EXPECT_TRUE(read_file(convert(save(draft), "fused.gguf", "q4_0")) == expected);
+  EXPECT_TRUE(read_file(convert(convert(apart, "experts.lfm", "q4_0"), "bundled.gguf", "q4_0")) == expected);
+}
+
+TEST_F(Sources, BrokenCheckpointsAreRefusedAndLeaveNothing) {
+  const std::string second = "model-00002-of-00003.safetensors";
+  const std::tuple<const char*, Edit, const char*> edits[] = {
+      {"lfm2", [](Draft& d) { d.files["model.safetensors"] = "version https://git-lfs.github.com/spec/v1\n"; }, "LFS"},
+      {"lfm2", [&](Draft& d) { shard(d), d.files[second].pop_back(); }, "truncated"},
+      {"lfm2", [&](Draft& d) { shard(d), d.files.erase(second); }, "00002-of-00003.safetensors is missing"},
+      {"lfm2", [](Draft& d) { d.tensors[kMatrix].values[300] = NAN; }, "ffn_down.weight holds NaN in row 3"},
+      {"lfm2", [](Draft& d) { d.tensors[kEmbedding].values.back() = -HUGE_VALF; }, "not finite"},
+      {"lfm2", [](Draft& d) { d.tensors["side.weight"] = d.tensors[kMatrix]; }, "side.weight has no place"},
+      {"lfm2", [](Draft& d) { d.tensors.erase(kMatrix); }, "w2.weight is missing"},
+      {"lfm2",
+       [](Draft& d) {
+         d.tensors[kMatrix] = {{64, 96}, {}, Type::I8, std::string(6144, 1)};
+       },
+       "I8"},
+      {"lfm2", [](Draft& d) { d.tensors.erase(kMatrix), d.config["quantization_config"]["quant_method"] = "awq"; },
+       "awq"},
+      {"lfm2", [](Draft& d) { add_token(d.files); }, "<|extra|>"},
+      {"lfm2", patch(R"({"tie_word_embeddings": false})"), "head"},
+      {"lfm2", patch(R"({"intermediate_size": 128})"), "intermediate_size"},
+      {"lfm2", patch(R"({"conv_bias": true})"), "conv_bias"},
+      {"lfm2", patch(R"({"hidden_size": "64"})"), "hidden_size"},
+      {"lfm2", patch(R"({"model_type": "mamba"})"), "mamba"},
+      {"lfm2", patch(R"({"rope_parameters": null, "rope": {"rope_theta": 5}})"), "rope.rope_theta"},
+      {"llama", patch(R"({"rope_parameters": {"rope_type": "longrope"}})"), "longrope"},
+      {"lfm2_moe", patch(R"({"norm_topk_prob": false})"), "norm_topk_prob"}};
+  for (const auto& entry : edits) {
+    Draft draft(std::get<0>(entry));
+    std::get<1>(entry)(draft);
+    EXPECT_TRUE(refuses([&] { gguf(draft); }, {std::get<2>(entry)}));
+  }
+  Draft large("lfm2");
+  large.tensors[kMatrix].values[0] = 70000;
+  EXPECT_TRUE(refuses([&] { convert(save(large), "folder", "f16"); }, {kMatrix, "overflows F16"}));
+  EXPECT_TRUE(std::filesystem::is_empty(out.path()));
+}
+
+TEST_F(Sources, ATiedHeadThatDiffersIsKept) {
+  Draft draft("lfm2");
+  (draft.tensors[kHead] = draft.tensors[kEmbedding]).values.back() = 3;
+  EXPECT_TRUE(read_arrays(gguf(draft)).at("output.weight") == draft.tensors[kHead]);
+  EXPECT_EQ(Json::parse(read_file(convert(save(draft), "folder") / "config.json"))["tie_word_embeddings"], false);
+}
+
+TEST_F(Sources, SettingsThatLlamaCppLacksAreFoldedIn) {
+  Draft draft("lfm2_moe");
+  Arrays expected = read_arrays(gguf(draft));
+  for (float& value : expected.at("blk.1.ffn_down_exps.weight").values) value *= 2;
+  std::ranges::fill(expected.at("blk.1.exp_probs_b.bias").values, 0);
+  draft.config.update({{"routed_scaling_factor", 2}, {"use_expert_bias", false}});
+  draft.tensors.erase("model.layers.1.feed_forward.expert_bias");
+  EXPECT_TRUE(read_arrays(gguf(draft)) == expected);
+}
+
+TEST_F(Sources, Float8IsScaledByTensorRowOrBlock) {
+  const std::pair<const char*, Shape> layouts[] = {{"_scale", {}}, {"_scale", {64, 1}}, {"_scale_inv", {2, 3}}};
+  for (const auto& [suffix, shape] : layouts) {
+    Draft draft("lfm2");
+    draft.config["quantization_config"] = {{"quant_method", "fp8"}, {"weight_block_size", {40, 40}}};
+    draft.tensors[kMatrix] = {{64, 96}, {}, Type::F8_E4M3, std::string(6144, '\xBC')};  // -1.5
+    Array& scales = draft.tensors[kMatrix + suffix] = {shape, std::vector<float>(Tensor{.shape = shape}.elements())};
+    std::iota(scales.values.begin(), scales.values.end(), 2);
+    const auto folder = convert(save(draft), fresh_name(), "f32");
+    const std::vector<float> values = read_arrays(folder).at(kMatrix).values;
+    for (size_t i = 0; i < values.size(); ++i) {
+      const size_t scale = shape.empty() ? 0 : shape[0] == 64 ? i / 96 : i / 96 / 40 * 3 + i % 96 / 40;
+      ASSERT_EQ(values[i], -1.5F * scales.values[scale]) << i;
+    }
+    EXPECT_FALSE(Json::parse(read_file(folder / "config.json")).contains("quantization_config"));
+  }
+}
+
+TEST_F(Sources, SamplingLicenceAndBaseModelReachTheGgufAndComeBack) {
+  Draft draft("qwen3");
+  draft.files["README.md"] = "---\r\nlicense: other\r\nlicense_name: 'lfm1.0'\r\nbase_model:\r\n- acme/base\r\n---\r\n";
+  draft.files["generation_config.json"] = R"({"do_sample": true, "temperature": 0.25, "repetition_penalty": 1.125})";
+  const GgufMetadata keys = open_checkpoint(convert(convert(gguf(draft), "folder"), "again.gguf")).metadata;
+  EXPECT_EQ(keys.string("general.license.name"), "lfm1.0");
+  EXPECT_EQ(keys.string("general.base_model.0.repo_url"), "https://huggingface.co/acme/base");
+  EXPECT_EQ(keys.real("general.sampling.temp"), 0.25);
+  EXPECT_EQ(keys.real("general.sampling.penalty_repeat"), 1.125);
+}
+
+StringMap adapter_files(const std::string& name, const char* config_patch = "{}") {
+  const Json& entry = cases("adapters").at(name);
+  Json config = entry["config"];
+  config.merge_patch(Json::parse(config_patch));
+  return {{"adapter_config.json", config.dump()},
+          {"adapter_model.safetensors", to_safetensors(make_arrays(entry["shapes"], entry["copies"]))}};
+}
+
+TEST_F(Sources, AdaptersMergeAsInPeftWhateverHoldsTheBase) {
+  ASSERT_EQ(cases("adapters").size(), 13);
+  for (const auto& entry : cases("adapters").items()) {
+    Draft base(entry.value()["family"]);
+    adapter.clear();
+    const std::string sources[] = {save(base), gguf(base)};
+    base.tensors.emplace(kHead, base.tensors[kEmbedding]);
+    adapter = save(adapter_files(entry.key()));
+    for (const std::string& source : sources) {
+      SCOPED_TRACE(entry.key() + " on " + source);
+      Arrays merged = read_arrays(convert(source, fresh_name(), "f32"));
+      merged.emplace(kHead, merged[kEmbedding]);
+      ASSERT_EQ(merged.size(), base.tensors.size());
+      for (const auto& [name, array] : merged) {
+        const std::vector<float> probe = noise("probe", array.values.size());
+        if (entry.value()["probes"].contains(name)) {
+          EXPECT_NEAR(std::inner_product(probe.begin(), probe.end(), array.values.begin(), 0.0) / 128,
+                      entry.value()["probes"][name].get<double>(), 1e-4)
+              << name;
+        } else {
+          EXPECT_TRUE(array.values == base.tensors[name].values) << name;
+        }
+      }
+    }
+  }
+}
+
+TEST_F(Sources, AnAdaptersTokensAndTemplateReplaceTheBases) {
+  Draft base("lfm2");
+  const std::string sources[] = {save(base), gguf(base)};
+  add_token(base.files);
+  base.files["chat_template.jinja"] = "tuned";
+  StringMap files = adapter_files("added_tokens"), unresized = adapter_files("all_linear");
+  for (StringMap* each : {&files, &unresized}) each->insert(base.files.begin(), base.files.end());
+  for (const std::string& source : sources) {
+    adapter = save(files);
+    for (const char* ending : {".gguf", ".lfm", ""}) {
+      const Checkpoint merged = open_checkpoint(convert(source, fresh_name() + ending));
+      EXPECT_EQ(describe_model(merged).settings.vocabulary, 1032);
+      EXPECT_EQ(load_vocabulary(merged).tokens.back(), "<|extra|>");
+      EXPECT_EQ(load_vocabulary(merged).chat_template, "tuned");
+    }
+    adapter = save(unresized);
+    EXPECT_TRUE(refuses([&] { convert(source, "no"); }, {"1025 tokens", "save_embedding_layers"}));
+  }
+}
+
+TEST_F(Sources, AdaptersThatWouldMergeWronglyAreRefusedByName) {
+  const std::tuple<const char*, const char*, const char*, const char*> refused[] = {
+      {"lfm2", "all_linear", R"({"init_lora_weights": "pissa"})", "init_lora_weights"},
+      {"lfm2", "all_linear", R"({"peft_type": "IA3"})", "peft_type"},
+      {"lfm2", "all_linear", R"({"layer_replication": [[0, 2]]})", "layer_replication"},
+      {"lfm2", "all_linear", R"({"use_something_new": true})", "use_something_new"},
+      {"lfm2", "all_linear", R"({"rank_pattern": {"(": 2}})", "rank_pattern"},
+      {"lfm2", "all_linear", R"({"r": 8})", "has the shape"},
+      {"lfm2", "added_tokens_trained_alone", R"({"trainable_token_indices": [1, 1032]})", "trainable_token_indices"},
+      {"llama", "all_linear", "{}", "has no place"},
+      {"qwen3", "embedding_and_head", "{}", "own_head"}};
+  for (const auto& entry : refused) {
+    adapter = save(adapter_files(std::get<1>(entry), std::get<2>(entry)));
+    EXPECT_TRUE(refuses([&] { gguf(Draft(std::get<0>(entry))); }, {std::get<3>(entry)}));
+  }
+  adapter = save(StringMap{{"adapter_config.json", "{}"}, {"adapter_model.bin", ""}});
+  EXPECT_TRUE(refuses([&] { gguf(Draft("lfm2")); }, {"adapter_model.safetensors"}));
+}
+
+}  // namespace
+}  // namespace lfm::testing

@@ -1,0 +1,1 @@
+lfm_tests(plan lfm_plan)

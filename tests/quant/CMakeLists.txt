@@ -1,0 +1,1 @@
+lfm_tests(quant lfm_quant)
