@@ -23,6 +23,7 @@ struct Sums {
   double energy = 0, error = 0, expected = 0;
   double worst_block = 0;
   int64_t worst_row = 0;
+  std::optional<int64_t> zeroed_row;
 };
 
 struct Buffers {
@@ -74,13 +75,18 @@ Sums compare_chunk(const Tensor& source, const Tensor& file, const RowChunk& chu
     sums = {sums.energy + one.energy, sums.error + one.error, sums.expected + one.expected};
   }
   // A block that our encoder happens to fit well may still lose its neighbours' share under another.
-  const double usual_share = sums.energy > 0 ? sums.expected / sums.energy : 0;
+  double usual_share = sums.energy > 0 ? sums.expected / sums.energy : 0;
+  if (rounds && is_quantized(type) && type != Type::Q8_0)
+    usual_share = std::max(usual_share, std::pow(thresholds::kSearchedBlockLoss, 2));
+  const auto row_of = [&](int64_t i) { return chunk.first_row + i * block / file.row_length(); };
   for (int64_t i = 0; i < std::ssize(buffers.blocks); ++i) {
     const Sums& one = buffers.blocks[i];
+    // At two or three bits even a block of zeros is within the limit, so it is looked for by itself.
+    if (one.error == one.energy && one.expected < one.energy / 4 && !sums.zeroed_row) sums.zeroed_row = row_of(i);
     const double allowed = std::max(one.expected, usual_share * one.energy);
     if (one.error <= sums.worst_block * allowed) continue;
     sums.worst_block = one.error / allowed;
-    sums.worst_row = chunk.first_row + i * block / file.row_length();
+    sums.worst_row = row_of(i);
   }
   return sums;
 }
@@ -124,7 +130,7 @@ Pairs match(const Model& source, const Model& file, Stage& stage) {
   return pairs;
 }
 
-void judge(const TensorError& tensor, Stage& stage) {
+void judge(const TensorError& tensor, std::optional<int64_t> zeroed_row, Stage& stage) {
   const std::string_view type = name_of(tensor.type);
   if (!std::isfinite(tensor.error)) {
     stage.failures.push_back(tensor.name + " holds NaN, infinity or bytes that cannot be decoded");
@@ -132,6 +138,8 @@ void judge(const TensorError& tensor, Stage& stage) {
     stage.failures.push_back(fmt::format("{} is off by {:.3g}% where {} should lose {:.2f}%, most of all in row {}",
                                          tensor.name, 100 * tensor.error, type, 100 * tensor.expected,
                                          tensor.worst_row));
+  } else if (zeroed_row) {
+    stage.failures.push_back(fmt::format("{} has a block in row {} that is all zeros", tensor.name, *zeroed_row));
   } else if (tensor.worst_block > thresholds::kBlockError) {
     stage.failures.push_back(fmt::format("{} has a block in row {} that is off by {:.0f} times what {} should lose",
                                          tensor.name, tensor.worst_row, tensor.worst_block, type));
@@ -155,8 +163,9 @@ std::vector<TensorError> compare_tensors(const Model& source, const Model& file,
     const std::lock_guard lock(mutex);
     Sums& total = totals[chunk.tensor];
     const Sums& worse = sums.worst_block > total.worst_block ? sums : total;
-    total = {total.energy + sums.energy, total.error + sums.error, total.expected + sums.expected, worse.worst_block,
-             worse.worst_row};
+    total = {
+        total.energy + sums.energy, total.error + sums.error, total.expected + sums.expected,
+        worse.worst_block,          worse.worst_row,          total.zeroed_row ? total.zeroed_row : sums.zeroed_row};
   });
 
   std::vector<TensorError> errors;
@@ -166,7 +175,7 @@ std::vector<TensorError> compare_tensors(const Model& source, const Model& file,
     const double energy = total.energy > 0 ? total.energy : static_cast<double>(pairs.files[i].elements());
     errors.push_back({pairs.files[i].name, pairs.files[i].type, std::sqrt(total.error / energy),
                       std::sqrt(total.expected / energy), std::sqrt(total.worst_block), total.worst_row});
-    judge(errors.back(), stage);
+    judge(errors.back(), total.zeroed_row, stage);
     largest = std::max(largest, errors.back().error);
   }
   stage.ran = pairs.undecodable == 0;

@@ -9,6 +9,9 @@ inline constexpr double kBlockError = 8;
 inline constexpr double kKl = 3;
 inline constexpr double kLayerError = 2;
 
+/// An encoder that weighs its values may give up much of a block, so one is never expected to lose less than this.
+inline constexpr double kSearchedBlockLoss = 0.05;
+
 /// A mean KL below this is the noise of float arithmetic and a 16-bit cache.
 inline constexpr double kKlNoise = 1e-4;
 inline constexpr double kLayerNoise = 2e-3;

@@ -265,13 +265,18 @@ class Verifier::Job {
     }
     std::ranges::sort(distances);
     result_.stepping_error = distances[count / 2];
+    const std::vector<Score> scores = scorer.score(start - corpus.skip, count, stepped, pool_);
     if (*result_.stepping_error > thresholds::kSteppingError) {
-      result_.logits.failures.push_back(fmt::format(
-          "logits computed a token at a time differ from those of a batch by {:.3g}%", 100 * *result_.stepping_error));
+      // Rounding alone can do this to a touchy model, but it takes neither path further from the source than the other.
+      const double batch_kl = divergence_of(scorer.score(start - corpus.skip, count, batched, pool_)).kl_median;
+      const bool worse = divergence_of(scores).kl_median > thresholds::kKl * batch_kl + thresholds::kKlNoise;
+      (worse ? result_.logits.failures : result_.logits.warnings)
+          .push_back(fmt::format("logits computed a token at a time differ from those of a batch by {:.3g}%",
+                                 100 * *result_.stepping_error));
     }
     if (reference_ == nullptr) return;
     Gate& gate = result_.gate.emplace();
-    for (const Score& score : scorer.score(start - corpus.skip, count, stepped, pool_)) {
+    for (const Score& score : scores) {
       ++gate.positions;
       gate.agreed += score.agrees ? 1 : 0;
       gate.near_ties += !score.agrees && score.regret < thresholds::kNearTie ? 1 : 0;
