@@ -6,6 +6,7 @@
 #include <cmath>
 #include <nlohmann/json.hpp>
 
+#include "lib/text/splitter.h"
 #include "lib/verify/probes.h"
 
 namespace lfm {
@@ -141,12 +142,18 @@ Json tokenizer_profile(const Tokenizer& tokenizer) {
     if (is_added(vocabulary.types[id])) added.push_back(id);
   }
   for (const std::string& text : tokenizer_probes()) probes.push_back(tokenizer.encode_plain(text));
+  // Two split patterns can give the probes the same ids by luck of the vocabulary, but not the same pieces.
+  Json pieces = Json::array();
+  const Splitter splitter(vocabulary.split, vocabulary.where);
+  for (const std::string& text : tokenizer_probes())
+    splitter.split(text, [&](std::string_view piece) { pieces.push_back(piece); });
   const auto id = [](std::optional<TokenId> token) { return token ? Json(*token) : Json(); };
   Json profile = {{"bos", id(vocabulary.bos)},
                   {"eos", id(vocabulary.eos)},
                   {"stops", vocabulary.stop_ids},
                   {"empty text", tokenizer.encode("")}};
   profile["probes"] = std::move(probes);
+  profile["pieces"] = std::move(pieces);
   profile["added"] = std::move(added);
   profile["merges"] = vocabulary.merges;
   profile["tokens"] = std::move(tokens);
@@ -196,6 +203,11 @@ void compare_settings(const Json& source, const Json& file, Stage& stage) {
 void compare_tokenizers(const Json& source, const Json& file, Stage& stage) {
   compare_tokens(source, file, stage);
   compare_special_ids(source, file, stage);
+  if (const Json& right = source.at("pieces"), &found = file.at("pieces"); right != found) {
+    const size_t at = first_difference(right, found);
+    stage.failures.push_back(fmt::format("the split pattern cuts text into {}, and the source's into {}",
+                                         excerpt(found, at), excerpt(right, at)));
+  }
   const std::vector<std::string> texts = tokenizer_probes();
   for (size_t i = 0; i < texts.size(); ++i) {
     const Json &right = source.at("probes").at(i), &found = file.at("probes").at(i);
@@ -217,8 +229,10 @@ void compare_templates(const Json& source, const Json& file, Stage& stage) {
     if (!file.is_null()) stage.warnings.emplace_back("the file has a chat template, and the source has none");
     return;
   }
-  if (file.is_null())
-    return stage.failures.emplace_back("the file has no chat template, but the source has one"), void();
+  if (file.is_null()) {
+    stage.failures.emplace_back("the file has no chat template, but the source has one");
+    return;
+  }
   const bool same_text = source.at("text") == file.at("text");
   // A template that prints the date renders otherwise than on the day that a reference was saved.
   const bool dated = same_text && file.at("text").get<std::string>().find("strftime_now") != std::string::npos;

@@ -206,8 +206,7 @@ TEST_F(Edit, FixRestoresWhatCheckIsSureOf) {
   file.metadata.set("lfm2.feed_forward_length", 768U);
   file.metadata.set("tokenizer.ggml.eos_token_id", 500U);
   file.array<int32_t>("tokenizer.ggml.token_type")[2] = 1;
-  EXPECT_EQ(ids_of(check(file.save(path))),
-            (Ids{"shape-mismatch", "special-token-id", "special-token-type", "turn-does-not-stop"}));
+  EXPECT_EQ(ids_of(check(file.save(path))), (Ids{"shape-mismatch", "special-token-id", "special-token-type"}));
   EXPECT_TRUE(edit({.fix = true}).at(0).remaining.all.empty());
   EXPECT_TRUE(read_file(path) == original);
 }

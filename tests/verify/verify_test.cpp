@@ -94,7 +94,7 @@ TEST(PlantedFaults, InSettingsTokenizerAndTemplate) {
        {"BOS not added", "tokenizer", "added to every text", set("tokenizer.ggml.add_bos_token", false)},
        {"EOS added", "tokenizer", "added to every text", set("tokenizer.ggml.add_eos_token", true)},
        {"a word stops", "tokenizer", "stops generation", set("tokenizer.ggml.eot_token_id", 500U)},
-       {"wrong split", "tokenizer", "gets the ids", set("tokenizer.ggml.pre", std::string("gpt-2"))},
+       {"wrong split", "tokenizer", "split pattern", set("tokenizer.ggml.pre", std::string("gpt-2"))},
        {"tokens swapped", "tokenizer", "token 1000",
         [](Gguf& file) {
           auto& tokens = file.array<std::string>("tokenizer.ggml.tokens");
