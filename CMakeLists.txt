@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.25)
 project(lfmtool VERSION 0.1.0 LANGUAGES CXX)
 
 option(LFMTOOL_TESTS "Build the tests and benchmarks" ON)
+option(LFMTOOL_CUDA "Build the CUDA backend if nvcc is found" ON)
 option(LFMTOOL_WERROR "Treat compiler warnings as errors" OFF)
 
 if(NOT CMAKE_BUILD_TYPE)
@@ -20,6 +21,9 @@ find_package(nlohmann_json REQUIRED)
 find_package(simdjson REQUIRED)
 pkg_check_modules(highway REQUIRED IMPORTED_TARGET libhwy)
 
+if(LFMTOOL_CUDA)
+  include(cmake/cuda.cmake)
+endif()
 include(cmake/targets.cmake)
 
 # Each folder may use only those above it.

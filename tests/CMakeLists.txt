@@ -6,6 +6,12 @@ lfm_configure(lfm_testing)
 target_compile_definitions(lfm_testing PRIVATE LFM_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
 target_link_libraries(lfm_testing PUBLIC lfm_formats GTest::gtest_main)
 
+add_library(lfm_test_program STATIC support/program.cpp)
+lfm_configure(lfm_test_program)
+target_compile_definitions(lfm_test_program PRIVATE LFM_PROGRAM="$<TARGET_FILE:lfmtool>")
+target_link_libraries(lfm_test_program PUBLIC lfm_testing)
+add_dependencies(lfm_test_program lfmtool)
+
 # lfm_tests(NAME LIBRARY...): the program NAME_tests, from every source in the current folder.
 function(lfm_tests name)
   file(GLOB sources CONFIGURE_DEPENDS *.cpp)

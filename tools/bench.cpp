@@ -68,7 +68,8 @@ class Bench final : public Command {
  private:
   void report(Runner& runner, const std::vector<double>& prefills, const std::vector<double>& decodes,
               const Common& common) const {
-    Json result = {{"instruction_set", active_instruction_set()},
+    const std::string kernels = common.device == Device::Cuda ? "cuda" : active_instruction_set();
+    Json result = {{"instruction_set", kernels},
                    {"threads", runner.pool.size()},
                    {"prefill_tokens_per_second", nullptr},
                    {"decode_tokens_per_second", nullptr}};
@@ -82,19 +83,20 @@ class Bench final : public Command {
       const int64_t cached = std::ranges::count(settings.layers, Mixer::Attention, &LayerKind::mixer) * 2 *
                              settings.kv_heads * settings.head_size * (exact_ ? 4 : 2);
       const uint64_t bytes = runner.program.bytes_per_token() + cached * (context_ + new_tokens_ / 2);
-      const double traffic = median(decodes) * bytes, limit = measure_read_bandwidth(runner.pool);
+      const double traffic = median(decodes) * bytes;
       result.update({{"decode_tokens_per_second", median(decodes)},
                      {"bytes_per_token", bytes},
-                     {"decode_bytes_per_second", traffic},
-                     {"read_bytes_per_second", limit},
-                     {"bandwidth_share", traffic / limit}});
+                     {"decode_bytes_per_second", traffic}});
       rows.push_back({fmt::format("decode {}", new_tokens_), fmt::format("{:.1f} tokens/s", median(decodes)),
-                      fmt::format("{:.1f} GB/s, {:.0f}% of the {:.1f} GB/s measured", traffic / 1e9,
-                                  100 * traffic / limit, limit / 1e9)});
+                      fmt::format("{:.1f} GB/s", traffic / 1e9)});
+      if (common.device == Device::Cpu) {
+        const double limit = measure_read_bandwidth(runner.pool);
+        result.update({{"read_bytes_per_second", limit}, {"bandwidth_share", traffic / limit}});
+        rows.back().back() += fmt::format(", {:.0f}% of the {:.1f} GB/s measured", 100 * traffic / limit, limit / 1e9);
+      }
     }
     if (common.json) return print_json(result);
-    print_heading(fmt::format("{}: {} threads, {}", runner.checkpoint.location.name, runner.pool.size(),
-                              active_instruction_set()));
+    print_heading(fmt::format("{}: {} threads, {}", runner.checkpoint.location.name, runner.pool.size(), kernels));
     print_table(rows, "lrl");
   }
 

@@ -8,6 +8,8 @@
 #include <variant>
 #include <vector>
 
+#include "lib/run/device.h"
+
 namespace lfm::cli {
 
 /// The exit statuses. A job that cannot be done throws instead, which gives status 2.
@@ -18,6 +20,7 @@ struct Common {
   bool json = false;
   bool quiet = false;
   int threads = 0;  ///< Zero for every available CPU.
+  Device device = Device::Cpu;
 };
 
 struct Argument {

@@ -60,7 +60,8 @@ int run(int argc, char** argv) {
     sub.add_flag("--quiet", common.quiet, "Print no progress or notes");
     sub.add_option("--threads", common.threads, "Threads to use (default: every available CPU)")
         ->check(CLI::Range(1, 1024));
-    sub.add_option("--device", device, "Where to compute")->check(CLI::IsMember({"auto", "cpu", "cuda"}));
+    sub.add_option("--device", device, "Where to compute (auto is the CPU)")
+        ->check(CLI::IsMember({"auto", "cpu", "cuda"}));
   }
   try {
     app.parse(argc, argv);
@@ -68,7 +69,8 @@ int run(int argc, char** argv) {
     if (error.get_exit_code() == 0) return app.exit(error);
     throw Error("command line", error.what(), "See `lfmtool --help` or `lfmtool COMMAND --help`");
   }
-  if (device == "cuda") throw Error("--device cuda", "this build has no CUDA backend", "Use --device cpu");
+  common.device = device == "cuda" ? Device::Cuda : Device::Cpu;
+  require_device(common.device);
   if (const char* forced = std::getenv("LFMTOOL_SIMD"); forced != nullptr && !force_instruction_set(forced)) {
     throw Error("LFMTOOL_SIMD", fmt::format("this CPU has no '{}' kernels", forced),
                 fmt::format("Choose from {}", fmt::join(instruction_sets(), ", ")));

@@ -8,6 +8,7 @@
 #include "lib/run/reply.h"
 #include "lib/text/chat.h"
 #include "lib/text/tokenizer.h"
+#include "lib/text/unicode.h"
 #include "tools/runner.h"
 #include "tools/terminal.h"
 
@@ -70,12 +71,19 @@ class Run final : public Command {
     if (converses) {
       converse(common);
     } else {
-      answer(prompt_ && *prompt_ != "-" ? *prompt_ : std::string(without_bom(read_standard_input())), common);
+      answer(read_prompt(), common);
     }
     return Outcome::Done;
   }
 
  private:
+  /// A turn is the same however its file was saved. Raw text is taken byte for byte, as `tokenize` takes it.
+  std::string read_prompt() const {
+    if (prompt_ && *prompt_ != "-") return *prompt_;
+    const std::string text = read_standard_input();
+    return raw_ ? text : with_unix_newlines(without_bom(text));
+  }
+
   void converse(const Common& common) {
     const bool interactive = isatty(STDIN_FILENO) != 0;
     if (interactive) print_note(common, "Ctrl-C stops an answer, /clear starts afresh, and Ctrl-D ends the chat");

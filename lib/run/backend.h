@@ -5,6 +5,7 @@
 #include <memory>
 #include <span>
 
+#include "lib/run/device.h"
 #include "lib/run/program.h"
 #include "lib/support/thread_pool.h"
 
@@ -13,7 +14,8 @@ namespace lfm {
 enum class Precision {
   /// As `Standard`, but BF16 weights may meet activations rounded to BF16, on a CPU with a dot product for them.
   Fast,
-  /// Float weights meet float32 activations, and quantized ones 8-bit activations with a scale for every 32. Keys and
+  /// Float weights meet float32 activations, and quantized ones 8-bit activations with a scale for every 32 (on a GPU,
+  /// 16 bits or more). Keys and
   /// values are cached as half floats.
   Standard,
   /// Float32 throughout.
@@ -31,12 +33,19 @@ inline constexpr int64_t kStableBatch = 4;
 
 class Backend {
  public:
+  explicit Backend(const Program& program) : program_(program) {}
   virtual ~Backend() = default;
 
-  virtual void embed(std::span<const TokenId> tokens, std::span<float> hidden) = 0;
+  const Program& program() const { return program_; }
 
-  /// Runs one step in place, over tokens that start at `position`. The step must have seen the positions before them.
-  virtual void run_step(size_t step, int64_t position, std::span<float> hidden) = 0;
+  /// How many tokens of a long prompt to run at a time.
+  virtual int64_t batch_tokens() const = 0;
+
+  void embed(std::span<const TokenId> tokens, std::span<float> hidden) const;
+
+  /// Runs steps in place, over tokens that start at `position`. Each step must have seen the positions before them.
+  virtual void run_steps(size_t first, size_t end, int64_t position, std::span<float> hidden) = 0;
+  void run_step(size_t step, int64_t position, std::span<float> hidden) { run_steps(step, step + 1, position, hidden); }
 
   /// Applies the final norm and the head.
   virtual void compute_logits(std::span<const float> hidden, std::span<float> logits) = 0;
@@ -46,9 +55,13 @@ class Backend {
   virtual void restore_state() = 0;
 
   virtual void observe_inputs(InputObserver observer) = 0;
+
+ private:
+  const Program& program_;
 };
 
 /// `program` and `pool` outlive the result.
+std::unique_ptr<Backend> make_backend(const Program& program, Precision precision, ThreadPool& pool, Device device);
 std::unique_ptr<Backend> make_cpu_backend(const Program& program, Precision precision, ThreadPool& pool);
 
 }  // namespace lfm

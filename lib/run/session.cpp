@@ -7,14 +7,11 @@
 namespace lfm {
 namespace {
 
-/// Large enough to spread the cost of unpacking weights, also over experts, and small enough to bound the buffers.
-constexpr int64_t kBatch = 512;
 constexpr int64_t kLogitsBytes = 32 << 20;
 
 }  // namespace
 
-Session::Session(const Program& program, Precision precision, ThreadPool& pool)
-    : program_(program), backend_(make_cpu_backend(program, precision, pool)) {}
+Session::Session(std::unique_ptr<Backend> backend) : program_(backend->program()), backend_(std::move(backend)) {}
 
 std::span<const float> Session::run_batch(std::span<const TokenId> batch, int64_t wanted) {
   const Settings& settings = program_.settings;
@@ -30,10 +27,9 @@ std::span<const float> Session::run_batch(std::span<const TokenId> batch, int64_
     if (std::holds_alternative<ConvStep>(steps[tail - 1].operation)) reach += settings.conv_taps - 1;
   }
   const int64_t skipped = std::max<int64_t>(count - std::max(wanted, reach > 0 ? kRewindDepth : 1) - reach, 0);
-  for (size_t step = 0; step < steps.size(); ++step) {
-    const int64_t first = step < tail ? 0 : skipped;
-    backend_->run_step(step, position + first, std::span(hidden_).subspan(first * settings.hidden));
-  }
+  if (skipped == 0) tail = steps.size();
+  backend_->run_steps(0, tail, position, hidden_);
+  backend_->run_steps(tail, steps.size(), position + skipped, std::span(hidden_).subspan(skipped * settings.hidden));
   tokens_.insert(tokens_.end(), batch.begin(), batch.end());
   earliest_ = std::max(earliest_, position + count - kRewindDepth);
   return std::span(hidden_).last(wanted * settings.hidden);
@@ -54,7 +50,7 @@ void Session::for_each_batch(std::span<const TokenId> tokens, const Progress& pr
     throw Error(program_.where, fmt::format("token id {} is past the embedding's {} rows", token, settings.vocabulary),
                 "Use the tokenizer that belongs to these weights");
   }
-  const int64_t batches = (count + kBatch - 1) / kBatch;  // Of equal size: a short last one would be slow.
+  const int64_t batches = (count - 1) / backend_->batch_tokens() + 1;  // Of equal size: a short last one would be slow.
   for (int64_t i = 0; i < batches; ++i) {
     const int64_t first = count * i / batches;
     if (progress) progress("reading the prompt", first, count);

@@ -15,7 +15,9 @@ class Session {
   using LogitsSink = std::function<void(int64_t first, std::span<const float> rows)>;
 
   /// `program` is a whole model. It and `pool` outlive the session.
-  Session(const Program& program, Precision precision, ThreadPool& pool);
+  Session(const Program& program, Precision precision, ThreadPool& pool, Device device = Device::Cpu)
+      : Session(make_backend(program, precision, pool, device)) {}
+  explicit Session(std::unique_ptr<Backend> backend);
 
   const Program& program() const { return program_; }
   const std::vector<TokenId>& tokens() const { return tokens_; }

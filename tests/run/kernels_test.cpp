@@ -6,19 +6,14 @@
 #include "lib/run/cpu/multiplier.h"
 #include "quant/codec.h"
 #include "tests/run/instruction_sets.h"
+#include "tests/run/random_weights.h"
 
 namespace lfm {
 namespace {
 
 using Kernels = testing::OnEachInstructionSet;
 
-std::vector<float> random_values(size_t count, unsigned seed) {
-  std::mt19937 random(seed);
-  std::normal_distribution<float> normal;
-  std::vector<float> values(count);
-  for (float& value : values) value = normal(random);
-  return values;
-}
+using testing::multiplied_types, testing::random_values, testing::Weights;
 
 /// Whole numbers up to 127 times a power of two, with 127 in every block, so that neither int8 nor BF16 rounds them.
 std::vector<float> exact_activations(size_t count) {
@@ -30,25 +25,6 @@ std::vector<float> exact_activations(size_t count) {
   }
   return values;
 }
-
-struct Weights {
-  Weights(Type type, int64_t rows, int64_t columns)
-      : bytes(bytes_for(type, rows * columns)), values(random_values(rows * columns, 2)) {
-    if (can_encode(type)) {
-      encode({type}, values, bytes);
-    } else {  // MXFP4: any codes, under a moderate exponent.
-      std::mt19937 random(3);
-      for (size_t i = 0; i < bytes.size(); ++i)
-        bytes[i] = static_cast<std::byte>(i % 17 == 0 ? 124 + random() % 4 : random());
-    }
-    decode(type, bytes, values);
-    matrix = {type, rows, columns, bytes.data()};
-  }
-
-  std::vector<std::byte> bytes;
-  std::vector<float> values;
-  Matrix matrix;
-};
 
 std::vector<float> multiply(const Matrix& matrix, std::span<const float> inputs, Precision precision = Precision::Fast,
                             int threads = 2) {
@@ -78,14 +54,6 @@ double worst_error(const Weights& weights, std::span<const float> inputs, const 
     worst = std::isnan(out[i]) ? HUGE_VAL : std::max(worst, std::abs(out[i] - sum) / magnitude);
   }
   return worst;
-}
-
-std::vector<Type> multiplied_types() {
-  std::vector<Type> types;
-  for (const TypeInfo& entry : all_types()) {
-    if (is_plain_float(entry.type) || (is_quantized(entry.type) && can_decode(entry.type))) types.push_back(entry.type);
-  }
-  return types;
 }
 
 TEST_P(Kernels, EveryTypeAndBatchSizeEqualsPlainArithmetic) {

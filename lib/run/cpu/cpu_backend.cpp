@@ -3,14 +3,12 @@
 #include <array>
 #include <cmath>
 #include <map>
-#include <numeric>
 
 #include "lib/run/backend.h"
 #include "lib/run/cpu/kv_cache.h"
 #include "lib/run/cpu/multiplier.h"
 #include "lib/run/cpu/rows.h"
 #include "lib/run/routing.h"
-#include "quant/codec.h"
 
 namespace lfm {
 namespace cpu {
@@ -29,7 +27,7 @@ struct Batch {
 class CpuBackend final : public Backend {
  public:
   CpuBackend(const Program& program, Precision precision, ThreadPool& pool)
-      : program_(program),
+      : Backend(program),
         settings_(program.settings),
         pool_(pool),
         cache_type_(precision == Precision::Exact ? Type::F32 : Type::F16),
@@ -37,24 +35,21 @@ class CpuBackend final : public Backend {
         multiplier_(precision, pool),
         scratch_(pool.size()) {}
 
-  void embed(std::span<const TokenId> tokens, std::span<float> hidden) override {
-    const Matrix& table = program_.embedding;
-    for (size_t i = 0; i < tokens.size(); ++i) {
-      decode(table.type, {table.data + tokens[i] * table.row_bytes(), table.row_bytes()},
-             hidden.subspan(i * table.columns, table.columns));
+  /// Large enough to spread the cost of unpacking weights, also over experts, and small enough to bound the buffers.
+  int64_t batch_tokens() const override { return 512; }
+
+  void run_steps(size_t first, size_t end, int64_t position, std::span<float> hidden) override {
+    for (size_t index = first; index < end; ++index) {
+      const Step& step = program().steps[index];
+      const Batch batch{index, position, std::ssize(hidden) / settings_.hidden, hidden.data(),
+                        normed(hidden.data(), step.norm)};
+      std::visit([&](const auto& operation) { run(operation, batch); }, step.operation);
     }
   }
 
-  void run_step(size_t step, int64_t position, std::span<float> hidden) override {
-    const Step& chosen = program_.steps[step];
-    const Batch batch{step, position, std::ssize(hidden) / settings_.hidden, hidden.data(),
-                      normed(hidden.data(), chosen.norm)};
-    std::visit([&](const auto& operation) { run(operation, batch); }, chosen.operation);
-  }
-
   void compute_logits(std::span<const float> hidden, std::span<float> logits) override {
-    multiply({{&program_.head, 0, std::ssize(hidden) / settings_.hidden, logits.data()}},
-             normed(hidden.data(), program_.final_norm));
+    multiply({{&program().head, 0, std::ssize(hidden) / settings_.hidden, logits.data()}},
+             normed(hidden.data(), program().final_norm));
   }
 
   void save_state() override { saved_histories_ = histories_; }
@@ -127,7 +122,7 @@ class CpuBackend final : public Backend {
   void place_head(float* head, const Vector& norm, int64_t token, float* out) const {
     const int64_t size = settings_.head_size;
     if (!norm.empty()) rms_norm(head, norm.data(), settings_.norm_epsilon, size, head);
-    rotate(head, program_.pairs_adjacent, &rotations_[token * size], &rotations_[token * size + size / 2], size / 2,
+    rotate(head, program().pairs_adjacent, &rotations_[token * size], &rotations_[token * size + size / 2], size / 2,
            out);
   }
 
@@ -180,33 +175,22 @@ class CpuBackend final : public Backend {
     multiply({{&step.router, 0, batch.tokens, scores}}, batch.normed);
     std::vector<Choice> choices(count);
     for (int64_t token = 0; token < batch.tokens; ++token) {
-      route({scores + token * experts, static_cast<size_t>(experts)}, step.expert_bias, settings_,
-            std::span(choices).subspan(token * used, used));
+      route(scores + token * experts, or_null(step.expert_bias), routing_of(settings_), &choices[token * used]);
     }
-    // Rows are sorted by expert, so that each expert's weights are read once.
-    std::vector<int64_t> choice_of_row(count), row_of_choice(count);
-    std::iota(choice_of_row.begin(), choice_of_row.end(), 0);
-    std::ranges::stable_sort(choice_of_row, {}, [&](int64_t choice) { return choices[choice].expert; });
+    const ExpertRows sorted(choices, static_cast<int32_t>(used));
     float *inner = first_.reserve(count * settings_.expert_width), *results = second_.reserve(count * width);
     std::vector<Product> ups, downs;
-    for (int64_t row = 0; row < count; ++row) {
-      row_of_choice[choice_of_row[row]] = row;
-      const DenseStep& expert = step.experts[choices[choice_of_row[row]].expert];
-      if (ups.empty() || ups.back().matrix != &expert.up) {
-        ups.push_back({.matrix = &expert.up,
-                       .first_row = row,
-                       .tokens = 0,
-                       .out = inner + row * settings_.expert_width,
-                       .gate = &expert.gate});
-        downs.push_back({&expert.down, row, 0, results + row * width});
-      }
-      downs.back().tokens = ++ups.back().tokens;
+    for (const auto& [index, first_row, tokens] : sorted.ranges) {
+      const DenseStep& expert = step.experts[index];
+      ups.push_back(
+          {&expert.up, first_row, tokens, inner + first_row * settings_.expert_width, nullptr, false, &expert.gate});
+      downs.push_back({&expert.down, first_row, tokens, results + first_row * width});
     }
-    multiplier_.run(ups, [&](int64_t row, float* scratch) { return batch.normed(choice_of_row[row] / used, scratch); });
+    multiplier_.run(ups, [&](int64_t row, float* scratch) { return batch.normed(sorted.token_of_row[row], scratch); });
     multiplier_.run(downs, rows_of(inner, settings_.expert_width));
     pool_.for_each(batch.tokens, [&](int64_t token, int /*thread*/) {
       for (int64_t i = token * used; i < (token + 1) * used; ++i) {
-        add_scaled(results + row_of_choice[i] * width, choices[i].weight, width, batch.hidden + token * width);
+        add_scaled(results + sorted.row_of_choice[i] * width, choices[i].weight, width, batch.hidden + token * width);
       }
     });
   }
@@ -215,7 +199,6 @@ class CpuBackend final : public Backend {
     Buffer<float> heads, scores;
   };
 
-  const Program& program_;
   const Settings& settings_;
   ThreadPool& pool_;
   Type cache_type_;

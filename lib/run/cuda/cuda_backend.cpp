@@ -1,0 +1,329 @@
+// Interprets a program's steps on a GPU. A few tokens go through kernels that read the weights as stored, replayed as
+// one graph. More go through cuBLAS, with each matrix decoded just before its use.
+#include "lib/run/cuda/cuda_backend.h"
+
+#include <map>
+#include <tuple>
+
+#include "lib/run/cuda/memory.h"
+
+namespace lfm::cuda {
+namespace {
+
+using Buffer = Memory::Buffer;
+
+struct Batch {
+  size_t step;
+  int64_t position;
+  Tokens tokens;
+  float* hidden;
+  Input normed;
+};
+
+/// `count` rows that meet one matrix.
+struct Rows {
+  Input input;
+  int32_t count;
+  const int32_t* sources = nullptr;  ///< As in `Prepare`.
+};
+
+class CudaBackend final : public Backend {
+ public:
+  CudaBackend(const Program& program, Precision precision, std::unique_ptr<Gpu> gpu)
+      : Backend(program),
+        settings_(program.settings),
+        precision_(precision),
+        gpu_(std::move(gpu)),
+        memory_(*gpu_),
+        frequencies_(rope_frequencies(settings_)) {
+    if (settings_.head_size > kMaxHeadSize)
+      throw Error(program.where, "the CUDA backend takes heads of at most 256 values", "Use --device cpu");
+  }
+
+  int64_t batch_tokens() const override { return 2048; }
+
+  void run_steps(size_t first, size_t end, int64_t position, std::span<float> hidden) override {
+    if (first == end) return;
+    const auto count = static_cast<int32_t>(std::ssize(hidden) / settings_.hidden),
+               start = static_cast<int32_t>(position);
+    Batch batch{first,
+                position,
+                {memory_.upload<int32_t>(position_, {&start, 1}), count},
+                memory_.upload<float>(hidden_, hidden)};
+    for (size_t step = first; step < end; ++step) {
+      if (!std::holds_alternative<AttentionStep>(program().steps[step].operation)) continue;
+      const size_t bytes = bytes_for(cache_type(), (position + count) * settings_.kv_heads * settings_.head_size);
+      for (Buffer* cache : {&caches_[step].keys, &caches_[step].values})
+        memory_.reserve<std::byte>(*cache, (bytes / kCacheStep + 1) * kCacheStep);
+    }
+    const auto work = [&] {
+      for (batch.step = first; batch.step < end; ++batch.step) {
+        const Step& step = program().steps[batch.step];
+        batch.normed = {batch.hidden, memory_.of(step.norm), settings_.norm_epsilon};
+        std::visit([&](const auto& operation) { run(operation, batch); }, step.operation);
+      }
+    };
+    if (streams(count)) {
+      replay(recordings_[{first, end, count}], work);
+    } else {
+      work();
+    }
+    gpu_->download(batch.hidden, std::as_writable_bytes(hidden));
+  }
+
+  void compute_logits(std::span<const float> hidden, std::span<float> logits) override {
+    const Input input{memory_.upload<float>(hidden_, hidden), memory_.of(program().final_norm), settings_.norm_epsilon};
+    auto* out = memory_.reserve<float>(first_, logits.size());
+    multiply(program().head, {input, static_cast<int32_t>(std::ssize(hidden) / settings_.hidden)}, {out});
+    gpu_->download(out, std::as_writable_bytes(logits));
+  }
+
+  void save_state() override { copy_histories(histories_, saved_histories_); }
+  void restore_state() override { copy_histories(saved_histories_, histories_); }
+  void observe_inputs(InputObserver observer) override { observer_ = std::move(observer); }
+
+ private:
+  static constexpr size_t kCacheStep = 1 << 20, kScoreValues = 1 << 26;
+
+  struct Recording {
+    int64_t generation = -1;
+    std::function<void()> play;
+  };
+  struct Cache {
+    Buffer keys, values;
+  };
+
+  Type cache_type() const { return precision_ == Precision::Exact ? Type::F32 : Type::F16; }
+  bool streams(int32_t count) const { return count <= kStableBatch && !observer_; }
+
+  /// A plain run comes first, because it may allocate, which a recording must not.
+  void replay(Recording& recording, const std::function<void()>& work) {
+    if (recording.generation != memory_.generation()) {
+      work();
+      recording = {memory_.generation(), nullptr};
+      return;
+    }
+    if (!recording.play) recording.play = gpu_->record(work);
+    recording.play();
+  }
+
+  void copy_histories(const std::map<size_t, Buffer>& from, std::map<size_t, Buffer>& to) {
+    for (const auto& [step, buffer] : from)
+      gpu_->copy(buffer.data.get(), memory_.reserve<std::byte>(to[step], buffer.bytes), buffer.bytes);
+  }
+
+  Typed reserve(Buffer& buffer, Type type, size_t values) {
+    return {memory_.reserve<std::byte>(buffer, bytes_for(type, values)), type};
+  }
+
+  /// Tensor cores want 16 bits. Float weights keep float32 activations, unless `Fast` lets BF16 ones round them.
+  Type gemm_type(Type weights) const {
+    if (is_quantized(weights)) return cache_type();
+    return weights == Type::BF16 && precision_ == Precision::Fast ? Type::BF16 : Type::F32;
+  }
+
+  void multiply(const Matrix& matrix, const Rows& rows, const Output& output) {
+    if (streams(rows.count)) return gpu_->launch(MultiplyRows{memory_.of(matrix), rows.input, output, rows.count});
+    multiply_with_gemm(matrix, memory_.of(matrix), rows, output);
+  }
+
+  void multiply_with_gemm(const Matrix& matrix, const Weights& weights, const Rows& rows, const Output& output) {
+    const int64_t columns = weights.columns, values = rows.count * columns;
+    const auto prepare = [&](Type type) {
+      const Typed narrow = reserve(narrow_inputs_, type, values);
+      gpu_->launch(Prepare{rows.input, rows.sources, rows.count, weights.columns, narrow});
+      return narrow.data;
+    };
+    if (observer_) {
+      std::vector<float> seen(values);
+      gpu_->download(prepare(Type::F32), std::as_writable_bytes(std::span(seen)));
+      observer_(matrix, seen);
+    }
+    const Type type = gemm_type(weights.type);
+    const void* right = weights.data;
+    if (type != weights.type) {
+      const Typed unpacked = reserve(unpacked_, type, weights.rows * columns);
+      gpu_->launch(Unpack{weights, unpacked});
+      right = unpacked.data;
+    }
+    const bool is_direct = output.bias == nullptr && output.merge != Merge::TimesSilu;
+    float* out = is_direct ? output.data : memory_.reserve<float>(products_, int64_t{rows.count} * weights.rows);
+    gpu_->multiply({type,
+                    {prepare(type), columns},
+                    {right, columns},
+                    true,
+                    out,
+                    weights.rows,
+                    0,
+                    rows.count,
+                    weights.rows,
+                    columns,
+                    1,
+                    is_direct && output.merge == Merge::Add});
+    if (!is_direct) gpu_->launch(Finish{out, output, rows.count, weights.rows});
+  }
+
+  void run(const DenseStep& step, const Batch& batch) {
+    const int32_t count = batch.tokens.count;
+    auto* inner = memory_.reserve<float>(first_, count * step.up.rows);
+    multiply(step.gate, {batch.normed, count}, {inner});
+    multiply(step.up, {batch.normed, count}, {inner, nullptr, Merge::TimesSilu});
+    multiply(step.down, {{inner}, count}, {batch.hidden, nullptr, Merge::Add});
+  }
+
+  void run(const ConvStep& step, const Batch& batch) {
+    const int32_t count = batch.tokens.count, channels = settings_.hidden, taps = settings_.conv_taps,
+                  depth = taps - 1 + kRewindDepth;
+    auto *projected = memory_.reserve<float>(first_, count * step.in.rows),
+         *mixed = memory_.reserve<float>(second_, count * step.out.rows);
+    multiply(step.in, {batch.normed, count}, {projected});
+    Buffer& history = histories_[batch.step];
+    if (history.bytes == 0) memory_.upload<float>(history, Vector(int64_t{depth} * channels));
+    Convolve job{
+        batch.tokens, projected, memory_.of(step.taps), memory_.reserve<float>(history, 0), mixed, channels, taps,
+        depth,        true,      count <= kRewindDepth};
+    gpu_->launch(job);
+    if (!job.remembers) {
+      std::swap(job.filters, job.remembers);
+      gpu_->launch(job);
+    }
+    multiply(step.out, {{mixed}, count}, {batch.hidden, nullptr, Merge::Add});
+  }
+
+  void run(const AttentionStep& step, const Batch& batch) {
+    const int32_t count = batch.tokens.count;
+    const Heads heads{static_cast<int32_t>(settings_.heads), static_cast<int32_t>(settings_.kv_heads),
+                      static_cast<int32_t>(settings_.head_size)};
+    auto* queries = memory_.reserve<float>(first_, count * (step.query.rows + 2 * step.key.rows));
+    float *keys = queries + count * step.query.rows, *values = keys + count * step.key.rows;
+    multiply(step.query, {batch.normed, count}, {queries, memory_.of(step.query_bias)});
+    multiply(step.key, {batch.normed, count}, {keys, memory_.of(step.key_bias)});
+    multiply(step.value, {batch.normed, count}, {values, memory_.of(step.value_bias)});
+    const Cache& cache = caches_.at(batch.step);
+    const PlaceHeads placed{batch.tokens,
+                            heads,
+                            queries,
+                            keys,
+                            values,
+                            memory_.of(step.query_norm),
+                            memory_.of(step.key_norm),
+                            memory_.of(frequencies_),
+                            settings_.norm_epsilon,
+                            rope_gain(settings_),
+                            program().pairs_adjacent,
+                            reserve(second_, streams(count) ? Type::F32 : cache_type(), count * step.query.rows),
+                            {cache.keys.data.get(), cache_type()},
+                            {cache.values.data.get(), cache_type()}};
+    gpu_->launch(placed);
+    float* mixed = queries;
+    if (streams(count)) {
+      gpu_->launch(Attend{batch.tokens, heads, static_cast<const float*>(placed.placed.data), placed.key_cache,
+                          placed.value_cache, mixed});
+    } else {
+      attend_with_gemm(placed, batch.position, mixed);
+    }
+    multiply(step.out, {{mixed}, count}, {batch.hidden, memory_.of(step.out_bias), Merge::Add});
+  }
+
+  /// A tile of tokens at a time, and one query head of each KV head at a time, which cuBLAS can take as a batch.
+  void attend_with_gemm(const PlaceHeads& placed, int64_t position, float* mixed) {
+    const Heads& heads = placed.heads;
+    const Type type = cache_type();
+    const int64_t size = heads.size, group = heads.queries / heads.keys, width = heads.queries * size,
+                  count = placed.tokens.count;
+    const int64_t tile = std::clamp<int64_t>(kScoreValues / (heads.keys * (position + count)), 1, 1024);
+    for (int64_t first = 0; first < count; first += tile) {
+      const int64_t rows = std::min(tile, count - first), positions = position + first + rows,
+                    stride = (positions + 7) / 8 * 8;
+      auto* scores = memory_.reserve<float>(products_, heads.keys * rows * stride);
+      const Typed weights = reserve(narrow_inputs_, type, heads.keys * rows * stride);
+      for (int64_t at = first * width; at < first * width + group * size; at += size) {
+        const void* queries = static_cast<const std::byte*>(placed.placed.data) + bytes_for(type, at);
+        gpu_->multiply({type,
+                        {queries, width, group * size},
+                        {placed.key_cache.data, heads.keys * size, size},
+                        true,
+                        scores,
+                        stride,
+                        rows * stride,
+                        rows,
+                        positions,
+                        size,
+                        heads.keys});
+        gpu_->launch(Softmax{scores, heads.keys, static_cast<int32_t>(rows), static_cast<int32_t>(stride),
+                             static_cast<int32_t>(position + first + 1), weights});
+        gpu_->multiply({type,
+                        {weights.data, stride, rows * stride},
+                        {placed.value_cache.data, heads.keys * size, size},
+                        false,
+                        mixed + at,
+                        width,
+                        group * size,
+                        rows,
+                        size,
+                        positions,
+                        heads.keys});
+      }
+    }
+  }
+
+  void run(const RoutedStep& step, const Batch& batch) {
+    const Routing routing = routing_of(settings_);
+    const int32_t count = batch.tokens.count, rows = count * routing.used, width = settings_.hidden;
+    auto* inner = memory_.reserve<float>(first_, std::max(rows * settings_.expert_width, count * settings_.experts));
+    auto *results = memory_.reserve<float>(second_, int64_t{rows} * width), *scores = inner;
+    auto* choices = memory_.reserve<Choice>(choices_, rows);
+    multiply(step.router, {batch.normed, count}, {scores});
+    gpu_->launch(Route{scores, memory_.of(step.expert_bias), routing, count, choices});
+    const int32_t* row_of_choice = nullptr;
+    if (streams(count)) {
+      gpu_->launch(
+          MultiplyRows{memory_.of(step, &DenseStep::gate), batch.normed, {inner}, rows, choices, routing.used});
+      gpu_->launch(MultiplyRows{memory_.of(step, &DenseStep::up),
+                                batch.normed,
+                                {inner, nullptr, Merge::TimesSilu},
+                                rows,
+                                choices,
+                                routing.used});
+      gpu_->launch(MultiplyRows{memory_.of(step, &DenseStep::down), {inner}, {results}, rows, choices});
+    } else {
+      std::vector<Choice> chosen(rows);
+      gpu_->download(choices, std::as_writable_bytes(std::span(chosen)));
+      const ExpertRows sorted(chosen, routing.used);
+      row_of_choice = memory_.upload<int32_t>(row_of_choice_, sorted.row_of_choice);
+      const int32_t* sources = memory_.upload<int32_t>(token_of_row_, sorted.token_of_row);
+      for (const ExpertRows::Range& range : sorted.ranges) {
+        const auto by_expert = [&](Matrix DenseStep::*which, const Rows& input, const Output& output) {
+          Weights weights = memory_.of(step, which);
+          weights.data += range.expert * weights.row_bytes * weights.rows;
+          multiply_with_gemm(step.experts[range.expert].*which, weights, input, output);
+        };
+        by_expert(&DenseStep::gate, {batch.normed, range.count, sources + range.first_row}, {inner});
+        by_expert(&DenseStep::up, {batch.normed, range.count, sources + range.first_row},
+                  {inner, nullptr, Merge::TimesSilu});
+        by_expert(&DenseStep::down, {{inner}, range.count}, {results + int64_t{range.first_row} * width});
+      }
+    }
+    gpu_->launch(Combine{results, choices, row_of_choice, count, routing.used, width, batch.hidden});
+  }
+
+  const Settings& settings_;
+  Precision precision_;
+  std::unique_ptr<Gpu> gpu_;
+  Memory memory_;
+  Vector frequencies_;
+  InputObserver observer_;
+  Buffer position_, hidden_, first_, second_, narrow_inputs_, unpacked_, products_, choices_, row_of_choice_,
+      token_of_row_;
+  std::map<size_t, Cache> caches_;                        ///< By step.
+  std::map<size_t, Buffer> histories_, saved_histories_;  ///< By step.
+  std::map<std::tuple<size_t, size_t, int32_t>, Recording> recordings_;
+};
+
+}  // namespace
+
+std::unique_ptr<Backend> make_backend(const Program& program, Precision precision, std::unique_ptr<Gpu> gpu) {
+  return std::make_unique<CudaBackend>(program, precision, std::move(gpu));
+}
+
+}  // namespace lfm::cuda

@@ -1,0 +1,60 @@
+"""Time prefill and decoding beside llama-bench, on the same files and threads, and print a Markdown table.
+
+    python tests/bench/run.py --binary build/lfmtool --llama-bench PATH model.gguf...
+"""
+
+import argparse
+import json
+import shlex
+import statistics
+import subprocess
+from pathlib import Path
+from typing import Any
+
+
+def output_of(command: list[Any]) -> Any:
+    text = subprocess.run([str(word) for word in command], check=True, capture_output=True, text=True).stdout
+    return json.JSONDecoder().raw_decode(text[min(i for i in (text.find("["), text.find("{")) if i >= 0) :])[0]
+
+
+def time_ours(args: argparse.Namespace, model: Path, prompt: int, new: int) -> dict[str, Any]:
+    command = [args.binary, "bench", model, "--json", "-p", prompt, "-n", new, "--context", args.context]
+    return dict(output_of([*command, "--threads", args.threads, "--repeat", args.repeat, "--device", args.device]))
+
+
+def time_peer(args: argparse.Namespace, model: Path, prompt: int, new: int) -> float | None:
+    if args.llama_bench is None:
+        return None
+    command = [args.llama_bench, "-m", model, "-o", "json", "-p", prompt, "-n", new, "-t", args.threads]
+    depth = ["-d", args.context] if new and args.context > 1 else []
+    [result] = output_of([*command, "-r", args.repeat, *depth, *shlex.split(args.peer_options)])
+    return float(statistics.median(result["samples_ts"]))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("models", type=Path, nargs="+")
+    parser.add_argument("--binary", type=Path, default="build/lfmtool")
+    parser.add_argument("--llama-bench", type=Path, help="without it, only lfmtool is timed")
+    parser.add_argument("--peer-options", default="", help="further options for llama-bench")
+    parser.add_argument("--prompts", type=int, nargs="*", default=[512], help="prompt lengths")
+    parser.add_argument("--new", type=int, default=128, help="tokens to decode; 0 for none")
+    parser.add_argument("--context", type=int, default=1, help="tokens before decoding")
+    parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--repeat", type=int, default=3)
+    parser.add_argument("--device", default="cpu")
+    args = parser.parse_args()
+
+    print("| File | Test | lfmtool | Peer | Ratio | Share of bandwidth |\n|---|---|--:|--:|--:|--:|")
+    for model in args.models:
+        for prompt, new in [(length, 0) for length in args.prompts] + [(0, args.new)] * (args.new > 0):
+            ours, peer = time_ours(args, model, prompt, new), time_peer(args, model, prompt, new)
+            test = "decode" if new else "prefill"
+            rate = ours[f"{test}_tokens_per_second"]
+            compared = f"{peer:.1f} | {rate / peer:.2f}x" if peer else " | "
+            share = f"{ours['bandwidth_share']:.0%}" if "bandwidth_share" in ours else ""
+            print(f"| {model.stem} | {test} {prompt or new} | {rate:.1f} | {compared} | {share} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,152 @@
+#include "tests/run/simulated_gpu.h"
+
+#include <boost/context/fiber.hpp>
+#include <boost/context/pooled_fixedsize_stack.hpp>
+#include <stdexcept>
+#include <vector>
+
+#include "lib/run/cuda/kernel_bodies.h"
+#include "quant/codec.h"
+
+namespace lfm::testing {
+namespace {
+
+using boost::context::fiber;
+using cuda::kWarp;
+
+struct Barrier {
+  int arrived = 0, round = 0;
+};
+
+struct Block {
+  int threads;
+  Barrier all;
+  std::vector<Barrier> warps = std::vector<Barrier>(threads / kWarp);
+  /// Two sets, used in turn, so that a lane may offer its next value while a slower one still reads the last.
+  std::vector<float> offered = std::vector<float>(2 * threads);
+  int64_t events = 0;
+};
+
+struct Thread {
+  int index, block_x, block_y;
+  float* shared;
+  Block& block;
+  fiber& scheduler;
+
+  void wait(Barrier& barrier, int count) const {
+    const int round = barrier.round;
+    ++block.events;
+    if (++barrier.arrived == count) barrier = {0, round + 1};
+    while (barrier.round == round) scheduler = std::move(scheduler).resume();
+  }
+
+  void sync() const { wait(block.all, block.threads); }
+
+  float exchange(float value, int mask) const {
+    Barrier& barrier = block.warps[index / kWarp];
+    float* offered = &block.offered[barrier.round % 2 * block.threads];
+    offered[index] = value;
+    wait(barrier, kWarp);
+    return offered[index ^ mask];
+  }
+
+  static uint16_t narrow(float value, Type type) {
+    uint16_t bits = 0;
+    encode({type}, {&value, 1}, std::as_writable_bytes(std::span(&bits, 1)));
+    return bits;
+  }
+};
+
+float value_at(Type type, const void* data, int64_t index) {
+  if (type == Type::BF16)
+    return sixteen::from_bits(static_cast<uint32_t>(static_cast<const uint16_t*>(data)[index]) << 16);
+  return cuda::load({const_cast<void*>(data), type}, index);
+}
+
+class SimulatedGpu final : public cuda::Gpu {
+ public:
+  std::shared_ptr<std::byte> allocate(size_t bytes) override {
+    require_not_recording();
+    const std::shared_ptr<std::byte[]> memory(new std::byte[bytes]);
+    std::memset(memory.get(), 0xFF, bytes);
+    return {memory, memory.get()};
+  }
+
+  void upload(Bytes from, void* to) override { copy(from.data(), to, from.size()); }
+  void download(const void* from, MutableBytes to) override { copy(from, to.data(), to.size()); }
+  void copy(const void* from, void* to, size_t bytes) override {
+    require_not_recording();
+    std::memcpy(to, from, bytes);
+  }
+
+  void launch(const cuda::Kernel& kernel) override {
+    if (recording_ != nullptr) return recording_->push_back(kernel);
+    cuda::dispatch(kernel, [&]<class Job, class Body>(const Job& job, Body) {
+      run_grid(job.grid(), Job::kThreads, Job::kSharedFloats, [&](Thread& thread) { Body::call(job, thread); });
+    });
+  }
+
+  void multiply(const cuda::Gemm& gemm) override {
+    require_not_recording();
+    for (int64_t i = 0; i < gemm.batch * gemm.rows * gemm.columns; ++i) {
+      const int64_t column = i % gemm.columns, row = i / gemm.columns % gemm.rows, set = i / gemm.columns / gemm.rows;
+      float& out = gemm.out[set * gemm.out_batch_stride + row * gemm.out_row_stride + column];
+      double sum = gemm.add ? out : 0;
+      for (int64_t k = 0; k < gemm.depth; ++k) {
+        const int64_t right =
+            gemm.transposes_right ? column * gemm.right.row_stride + k : k * gemm.right.row_stride + column;
+        sum += value_at(gemm.type, gemm.left.data, set * gemm.left.batch_stride + row * gemm.left.row_stride + k) *
+               value_at(gemm.type, gemm.right.data, set * gemm.right.batch_stride + right);
+      }
+      out = static_cast<float>(sum);
+    }
+  }
+
+  std::function<void()> record(const std::function<void()>& work) override {
+    std::vector<cuda::Kernel> kernels;
+    recording_ = &kernels;
+    work();
+    recording_ = nullptr;
+    return [this, kernels] {
+      for (const cuda::Kernel& kernel : kernels) launch(kernel);
+    };
+  }
+
+ private:
+  void require_not_recording() const {
+    if (recording_ != nullptr) throw std::logic_error("only kernels can be recorded");
+  }
+
+  void run_grid(cuda::Grid grid, int threads, int shared_floats, const std::function<void(Thread&)>& body) {
+    for (int64_t at = grid.x * grid.y; at-- > 0;) {  // Backwards: nothing may rest on the order of blocks.
+      Block block{threads};
+      std::vector<float> shared(shared_floats, NAN);
+      std::vector<fiber> fibers;
+      fibers.reserve(threads);
+      for (int index = 0; index < threads; ++index) {
+        fibers.emplace_back(std::allocator_arg, stacks_, [&, index](fiber&& scheduler) {
+          Thread thread{index,    static_cast<int>(at % grid.x), static_cast<int>(at / grid.x), shared.data(), block,
+                        scheduler};
+          body(thread);
+          ++block.events;
+          return std::move(scheduler);
+        });
+      }
+      while (!fibers.empty()) {
+        const int64_t before = block.events;
+        for (fiber& thread : fibers) thread = std::move(thread).resume();
+        if (block.events == before) throw std::logic_error("some threads never reach a barrier");
+        std::erase_if(fibers, [](const fiber& thread) { return !thread; });
+      }
+    }
+  }
+
+  boost::context::pooled_fixedsize_stack stacks_{64 << 10};
+  std::vector<cuda::Kernel>* recording_ = nullptr;
+};
+
+}  // namespace
+
+std::unique_ptr<cuda::Gpu> simulated_gpu() { return std::make_unique<SimulatedGpu>(); }
+
+}  // namespace lfm::testing
