@@ -81,7 +81,7 @@ class Run final : public Command {
   std::string read_prompt() const {
     if (prompt_ && *prompt_ != "-") return *prompt_;
     const std::string text = read_standard_input();
-    return raw_ ? text : with_unix_newlines(without_bom(text));
+    return raw_ ? text : unicode::with_unix_newlines(without_bom(text));
   }
 
   void converse(const Common& common) {
