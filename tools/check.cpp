@@ -72,8 +72,10 @@ void print_report(const Checked& checked, bool list_settings) {
     print_line("  " + finding.fix + ".");
   }
   print_line();
-  print_heading(fmt::format("{}. Errors: {}, warnings: {}.", findings.first_error() ? "Failed" : "Passed",
-                            count_of(findings, Severity::Error), count_of(findings, Severity::Warning)));
+  print_heading(fmt::format(
+      "{}. Errors: {}, warnings: {}, groups skipped: {}.", findings.first_error() ? "Failed" : "Passed",
+      count_of(findings, Severity::Error), count_of(findings, Severity::Warning),
+      std::ranges::count(checked.sections(), false, [](const Section* section) { return section->skipped.empty(); })));
 }
 
 class Check final : public Command {

@@ -162,6 +162,12 @@ void check_bos_count(Checked& checked, const Tokenizer& tokenizer, const std::st
 }  // namespace
 
 void check_vocabulary(Checked& checked, bool portability) {
+  const FileSet& files = *checked.checkpoint.location.files;
+  if (checked.checkpoint.container == Container::Safetensors && !files.contains("tokenizer.json") &&
+      (files.contains("tokenizer.model") || files.contains("vocab.json"))) {
+    checked.vocabulary.skipped = "only tokenizer.json is read, and this model has its tokenizer in another form";
+    return;
+  }
   try {
     checked.tokenizer.emplace(load_vocabulary(checked.checkpoint));
   } catch (const Error& error) {

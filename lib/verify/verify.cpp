@@ -1,7 +1,6 @@
 #include "lib/verify/verify.h"
 
 #include <fmt/core.h>
-#include <unistd.h>
 
 #include <algorithm>
 #include <cmath>
@@ -13,6 +12,7 @@
 #include "lib/text/unicode.h"
 #include "lib/verify/probes.h"
 #include "lib/verify/profile.h"
+#include "lib/verify/resident.h"
 #include "lib/verify/samples.h"
 #include "lib/verify/tensors.h"
 #include "lib/verify/thresholds.h"
@@ -67,12 +67,6 @@ std::string commonest_type(const Checkpoint& checkpoint) {
   return most == counts.end() ? "" : std::string(name_of(most->first));
 }
 
-bool fits_in_memory(const Model& model) {
-  uint64_t bytes = 0;
-  for (const Weight& weight : model.weights) bytes += weight.tensor.bytes;
-  return bytes < static_cast<uint64_t>(sysconf(_SC_PHYS_PAGES)) * sysconf(_SC_PAGESIZE) / 4 * 3;
-}
-
 void take_findings(const Section& section, Stage& stage) {
   for (const Finding& finding : section.findings.all) {
     if (finding.severity != Severity::Note)
@@ -118,6 +112,7 @@ class Verifier::Job {
     if (reference_ == nullptr && checkpoint.bundle) attempt(result_.tensors, [&] { load_record(); });
     if (reference_ != nullptr) result_.against = reference_->name;
 
+    if (checkpoint.location.remote && file_.model) file_.model = resident(*std::move(file_.model), progress_);
     structure();
     text();
     tensors();
@@ -291,7 +286,7 @@ class Verifier::Job {
     stage.ran = true;
     stage.summary = fmt::format("{} greedy replies", result_.samples.size());
     const bool suspect =
-        source_ != nullptr && result_.logits.status() == Status::Failed && fits_in_memory(source_->model);
+        source_ != nullptr && result_.logits.status() == Status::Failed && fits_in_memory(source_->model, 0.5);
     for (size_t i = 0; i < result_.samples.size(); ++i) {
       const Sample& sample = result_.samples[i];
       if (sample.problem.empty()) continue;
@@ -336,13 +331,15 @@ Verifier::Verifier(Reference saved, VerifyOptions options) : Verifier(std::move(
 }
 
 Verifier::Verifier(const Checkpoint& source, Model model, VerifyOptions options) : Verifier(std::move(options)) {
-  drop_redundant_head(model);
   const Tokenizer tokenizer(load_vocabulary(source));
+  Corpus corpus = make_corpus(tokenizer, model, options_);
+  if (source.location.remote) model = resident(std::move(model), options_.progress);
+  drop_redundant_head(model);
   const auto profile = std::make_shared<Json>();
   (*profile)["settings"] = settings_profile(model, source.container);
   (*profile)["template"] = template_profile(tokenizer.vocabulary());
   (*profile)["tokenizer"] = tokenizer_profile(tokenizer);
-  reference_ = {source.location.name, profile, model.settings.vocabulary, make_corpus(tokenizer, model, options_)};
+  reference_ = {source.location.name, profile, model.settings.vocabulary, std::move(corpus)};
   source_.emplace(Source{std::move(model), tokenizer});
 }
 
