@@ -43,7 +43,7 @@ Json describe(const Artifact& artifact, uint64_t bytes, bool list_tensors) {
                  {"bytes", bytes},
                  {"tensor_count", artifact.tensors.size()},
                  {"tensor_bytes", artifact.tensor_bytes()},
-                 {"bits_per_weight", bits_per_weight(artifact.tensor_bytes(), weights_in(artifact))}};
+                 {"bits_per_weight", bits_per_weight(std::min(bytes, artifact.tensor_bytes()), weights_in(artifact))}};
   for (const PlannedTensor& planned : artifact.tensors) {
     if (!list_tensors) break;
     const Tensor tensor = planned.output();

@@ -1,6 +1,5 @@
 // What a conversion writes, and what it leaves behind when it is stopped.
 #include <fmt/core.h>
-#include <sys/resource.h>
 #include <sys/wait.h>
 
 #include <cmath>
@@ -159,6 +158,9 @@ TEST_F(Outputs, AStoppedJobLeavesTheOlderOutputWhole) {
 }
 
 TEST_F(Outputs, MemoryDoesNotGrowWithTheModel) {
+#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
+  GTEST_SKIP() << "a sanitizer's shadow memory exceeds the limit";
+#endif
   Draft draft("lfm2");
   constexpr int64_t kRows = 3'000'000;  // 384 MB of holes.
   draft.config["vocab_size"] = kRows;

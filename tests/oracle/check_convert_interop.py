@@ -28,7 +28,12 @@ def convert(source: Path, out: Path, *options: str) -> Path:
 def complete(model: Path, prompt: str, tokens: int) -> str:
     options = ["-p", prompt, "-n", str(tokens), "--temp", "0", "-no-cnv", "--no-display-prompt", "-t", "1", "-c", "256"]
     command = [str(LLAMA / "build/bin/llama-completion"), "-m", str(model), *options]
-    return subprocess.run(command, check=True, capture_output=True, text=True, errors="replace").stdout.strip()
+    # On a busy machine it may exit before its logging thread has printed everything, the two closing newlines included.
+    for _ in range(30):
+        text = subprocess.run(command, check=True, capture_output=True, text=True, errors="replace").stdout
+        if text.endswith("\n\n"):
+            return text.strip()
+    raise RuntimeError(f"llama-completion printed no whole answer for {model}")
 
 
 def check_family(name: str, work: Path) -> None:
