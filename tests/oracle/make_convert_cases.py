@@ -93,7 +93,7 @@ def presets(llama: Path, work: Path) -> dict[str, Any]:
         reference_gguf(llama, work / name, work / "reference.gguf")
         types = {}
         for preset in PRESETS:
-            command = [llama / "build/bin/llama-quantize", "--dry-run", work / "reference.gguf", preset]
+            command = [str(llama / "build/bin/llama-quantize"), "--dry-run", str(work / "reference.gguf"), preset]
             log = subprocess.run(command, check=True, capture_output=True, text=True, errors="replace").stderr
             lines = re.findall(r"^\[ *\d+/ *\d+\] +(\S+) .*type = +(\w+),[^(\n]*(?:\((\w+)\))?", log, re.MULTILINE)
             ids = [gguf.GGMLQuantizationType[(new or old).upper()] for _, old, new in sorted(lines)]
