@@ -25,5 +25,8 @@ function(lfm_use_highway target)
   if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
     # The portable kernels then use real 128-bit vectors. Emulated ones are slow and take many minutes to compile.
     target_compile_options(${target} PRIVATE -mssse3)
+  elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64")
+    # Highway's NEON target names this extension, and implicit constructors must agree with it. No kernel uses it.
+    target_compile_options(${target} PRIVATE -march=armv8-a+crypto)
   endif()
 endfunction()

@@ -1,8 +1,10 @@
 // The matrix kernels against plain double arithmetic on the decoded weights.
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 #include <random>
 
+#include "lib/run/cpu/kv_cache.h"
 #include "lib/run/cpu/multiplier.h"
 #include "quant/codec.h"
 #include "tests/run/instruction_sets.h"
@@ -113,6 +115,35 @@ TEST_P(Kernels, ATokensResultDoesNotDependOnItsSmallBatch) {
     const std::vector<float> together = multiply(weights.matrix, inputs);
     EXPECT_EQ(multiply(weights.matrix, std::span(inputs).last(512)), std::vector(together.end() - 40, together.end()))
         << name_of(type);
+  }
+}
+
+TEST_P(Kernels, AttentionEqualsPlainArithmetic) {
+  constexpr size_t kSize = 84, kPositions = 150;  // A whole strip of vectors and a part, over three pages.
+  const std::vector<float> keys = random_values(kPositions * kSize, 7), values = random_values(kPositions * kSize, 8);
+  const std::vector<float> inputs = random_values(cpu::KvCache::kQueries * kSize, 9);
+  for (const auto& [type, limit] : {std::pair{Type::F32, 2e-6}, {Type::F16, 2e-3}}) {
+    cpu::KvCache cache(type, 2, kSize);
+    cache.reserve(kPositions);
+    for (size_t p = 0; p < kPositions; ++p) cache.store(1, p, &keys[p * kSize], &values[p * kSize]);
+    std::vector<cpu::KvCache::Query> queries;
+    std::vector<float> out(inputs.size());
+    cpu::Buffer<float> scratch;
+    for (const int64_t seen : {1, 17, 64, 65, 149, 150}) {
+      const size_t at = queries.size() * kSize;
+      queries.push_back({&inputs[at], seen, &out[at]});
+      cache.attend(1, queries, scratch);
+      std::vector<double> sums(kSize);
+      double total = 0;
+      for (int64_t p = 0; p < seen; ++p) {
+        const double weight =
+            std::exp(std::inner_product(&inputs[at], &inputs[at] + kSize, &keys[p * kSize], 0.0) / std::sqrt(kSize));
+        total += weight;
+        for (size_t i = 0; i < kSize; ++i) sums[i] += weight * values[p * kSize + i];
+      }
+      for (size_t i = 0; i < kSize; ++i)
+        ASSERT_NEAR(out[at + i], sums[i] / total, limit) << name_of(type) << " " << seen;
+    }
   }
 }
 
