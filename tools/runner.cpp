@@ -20,7 +20,7 @@ Runner::Runner(const std::string& source, Precision precision, const Common& com
     : checkpoint(open_checkpoint(source)),
       program(load_program(checkpoint, common)),
       pool(common.threads),
-      session(program, precision, pool, common.device) {}
+      session(program, precision, {pool, common.device}) {}
 
 double per_second(double count, double seconds) { return seconds > 0 ? count / seconds : 0; }
 

@@ -30,6 +30,7 @@ class Verify final : public Command {
   Outcome run(const Common& common) override {
     require_harmless_outputs();
     options_.threads = common.threads;
+    options_.device = common.device;
     if (text_) options_.text = read_all(*open_local_file(*text_));
     if (text_ && unicode::find_invalid(*options_.text) != std::string::npos)
       throw Error(*text_, "the text is not UTF-8", "Save it as UTF-8");

@@ -14,9 +14,9 @@ void Backend::embed(std::span<const TokenId> tokens, std::span<float> hidden) co
   }
 }
 
-std::unique_ptr<Backend> make_backend(const Program& program, Precision precision, ThreadPool& pool, Device device) {
-  return device == Device::Cuda ? cuda::make_backend(program, precision, cuda::open_gpu())
-                                : make_cpu_backend(program, precision, pool);
+std::unique_ptr<Backend> make_backend(const Program& program, Precision precision, Compute compute) {
+  return compute.device == Device::Cuda ? cuda::make_backend(program, precision, cuda::open_gpu())
+                                        : make_cpu_backend(program, precision, compute.pool);
 }
 
 void require_device(Device device) {

@@ -60,8 +60,16 @@ class Backend {
   const Program& program_;
 };
 
-/// `program` and `pool` outlive the result.
-std::unique_ptr<Backend> make_backend(const Program& program, Precision precision, ThreadPool& pool, Device device);
+/// Where to run. A pool by itself means the CPU.
+struct Compute {
+  Compute(ThreadPool& threads, Device chosen = Device::Cpu) : pool(threads), device(chosen) {}
+
+  ThreadPool& pool;
+  Device device;
+};
+
+/// `program` and the pool outlive the result.
+std::unique_ptr<Backend> make_backend(const Program& program, Precision precision, Compute compute);
 std::unique_ptr<Backend> make_cpu_backend(const Program& program, Precision precision, ThreadPool& pool);
 
 }  // namespace lfm

@@ -14,9 +14,9 @@ class Session {
   /// Takes the logits of consecutive tokens, a row for each. `first` counts from the start of what was fed.
   using LogitsSink = std::function<void(int64_t first, std::span<const float> rows)>;
 
-  /// `program` is a whole model. It and `pool` outlive the session.
-  Session(const Program& program, Precision precision, ThreadPool& pool, Device device = Device::Cpu)
-      : Session(make_backend(program, precision, pool, device)) {}
+  /// `program` is a whole model. It and the pool outlive the session.
+  Session(const Program& program, Precision precision, Compute compute)
+      : Session(make_backend(program, precision, compute)) {}
   explicit Session(std::unique_ptr<Backend> backend);
 
   const Program& program() const { return program_; }

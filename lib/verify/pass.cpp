@@ -13,9 +13,9 @@ constexpr int64_t kSampledRows = 64;
 
 using States = std::vector<std::vector<float>>;
 
-States embed(const Model& model, const Corpus& corpus, ThreadPool& pool) {
+States embed(const Model& model, const Corpus& corpus, Compute compute) {
   const Program program = lower(model, {.end_layer = 0, .head = false});
-  const std::unique_ptr<Backend> backend = make_cpu_backend(program, Precision::Standard, pool);
+  const std::unique_ptr<Backend> backend = make_backend(program, Precision::Standard, compute);
   States states;
   for (const std::vector<TokenId>& window : corpus.windows) {
     if (const auto [least, most] = std::ranges::minmax(window); least < 0 || most >= model.settings.vocabulary) {
@@ -45,14 +45,14 @@ std::vector<TokenId> Corpus::targets() const {
   return next;
 }
 
-Pass::Pass(const Model& model, const Corpus& corpus, ThreadPool& pool, std::string_view stage,
+Pass::Pass(const Model& model, const Corpus& corpus, Compute compute, std::string_view stage,
            const Progress& progress) {
   const int64_t width = model.settings.hidden;
-  States states = embed(model, corpus, pool);
+  States states = embed(model, corpus, compute);
   samples_.push_back(sample(states.front(), width));
   for (int layer = 0; layer < model.settings.layer_count; ++layer) {
     const Program program = lower(model, {layer, layer + 1, false, false});
-    const std::unique_ptr<Backend> backend = make_cpu_backend(program, Precision::Standard, pool);
+    const std::unique_ptr<Backend> backend = make_backend(program, Precision::Standard, compute);
     for (std::vector<float>& state : states) {
       const int64_t count = std::ssize(state) / width, batches = (count + kBatch - 1) / kBatch;
       for (int64_t i = 0; i < batches; ++i) {
@@ -70,7 +70,7 @@ Pass::Pass(const Model& model, const Corpus& corpus, ThreadPool& pool, std::stri
     state = {};
   }
   head_ = std::make_unique<const Program>(lower(model, {.end_layer = 0, .embedding = false}));
-  backend_ = make_cpu_backend(*head_, Precision::Standard, pool);
+  backend_ = make_backend(*head_, Precision::Standard, compute);
 }
 
 std::vector<float> Pass::logits(int64_t first, int64_t count) const {

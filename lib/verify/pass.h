@@ -21,8 +21,8 @@ struct Corpus {
 
 class Pass {
  public:
-  /// Throws if the model has no row for one of the tokens. `pool` outlives the pass.
-  Pass(const Model& model, const Corpus& corpus, ThreadPool& pool, std::string_view stage, const Progress& progress);
+  /// Throws if the model has no row for one of the tokens. The pool outlives the pass.
+  Pass(const Model& model, const Corpus& corpus, Compute compute, std::string_view stage, const Progress& progress);
 
   int64_t vocabulary() const { return head_->settings.vocabulary; }
   /// A row for each of `count` scored positions. Only hidden states are kept, so each call applies the head anew.

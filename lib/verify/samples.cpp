@@ -67,9 +67,9 @@ bool ends_in_loop(std::span<const TokenId> ids) {
   return false;
 }
 
-std::vector<Sample> generate_samples(const Program& program, const Tokenizer& tokenizer, ThreadPool& pool,
+std::vector<Sample> generate_samples(const Program& program, const Tokenizer& tokenizer, Compute compute,
                                      const Progress& progress) {
-  Session session(program, Precision::Standard, pool);
+  Session session(program, Precision::Standard, compute);
   std::vector<Sample> samples;
   for (const Prompt& prompt : kPrompts) {
     if (progress) progress("generating", samples.size(), std::size(kPrompts));

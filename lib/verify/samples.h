@@ -4,15 +4,15 @@
 #include <span>
 #include <vector>
 
+#include "lib/run/backend.h"
 #include "lib/run/program.h"
-#include "lib/support/thread_pool.h"
 #include "lib/text/tokenizer.h"
 #include "lib/verify/report.h"
 
 namespace lfm {
 
 /// Chats, or for a model without a usable template, continuations.
-std::vector<Sample> generate_samples(const Program& program, const Tokenizer& tokenizer, ThreadPool& pool,
+std::vector<Sample> generate_samples(const Program& program, const Tokenizer& tokenizer, Compute compute,
                                      const Progress& progress);
 
 /// Whether `ids` end in at least three rounds of one phrase that together are too long to be meant.

@@ -191,7 +191,7 @@ class Verifier::Job {
     const Scorer scorer{targets, source_ != nullptr ? &verifier_.source_pass() : nullptr,
                         reference_ != nullptr ? &reference_->top : nullptr};
     std::optional<Pass> pass;
-    attempt(stage, [&] { pass.emplace(model, corpus, pool_, "running the file", progress_); });
+    attempt(stage, [&] { pass.emplace(model, corpus, verifier_.compute(), "running the file", progress_); });
     if (!pass) return;
     const std::vector<Score> scores = scorer.score(*pass, pool_, progress_);
     result_.positions = std::ssize(scores);
@@ -210,7 +210,8 @@ class Verifier::Job {
   }
 
   Pass run_twin(const Corpus& corpus) const {
-    return {twin_of(arranged_source(), *file_.model), corpus, pool_, "measuring what these types lose", progress_};
+    return {twin_of(arranged_source(), *file_.model), corpus, verifier_.compute(), "measuring what these types lose",
+            progress_};
   }
 
   void judge_divergence(const Corpus& corpus, const Pass& pass, const Scorer& scorer, const Divergence& divergence) {
@@ -248,7 +249,7 @@ class Verifier::Job {
         std::min({std::ssize(window) - 1, corpus.skip + kGateStart + kGatePositions, program_->settings.context});
     const int64_t start = std::max(end - kGatePositions, corpus.skip), count = end - start, width = pass.vocabulary();
     if (count <= 0) return;
-    Session session(*program_, Precision::Standard, pool_);
+    Session session(*program_, Precision::Standard, verifier_.compute());
     if (start > 0) session.feed(window.first(start));
     const std::vector<float> batched = pass.logits(start - corpus.skip, count);
     std::vector<float> stepped;
@@ -281,7 +282,8 @@ class Verifier::Job {
   /// Small and very lossy models write badly through no fault of the file, so bad text alone only warns.
   void generation() {
     Stage& stage = result_.generation;
-    attempt(stage, [&] { result_.samples = generate_samples(*program_, *file_.tokenizer, pool_, progress_); });
+    attempt(stage,
+            [&] { result_.samples = generate_samples(*program_, *file_.tokenizer, verifier_.compute(), progress_); });
     if (result_.samples.empty()) return;
     stage.ran = true;
     stage.summary = fmt::format("{} greedy replies", result_.samples.size());
@@ -291,7 +293,8 @@ class Verifier::Job {
       const Sample& sample = result_.samples[i];
       if (sample.problem.empty()) continue;
       if (suspect && !source_->samples)
-        source_->samples = generate_samples(lower(source_->model, {}, progress_), source_->tokenizer, pool_, progress_);
+        source_->samples =
+            generate_samples(lower(source_->model, {}, progress_), source_->tokenizer, verifier_.compute(), progress_);
       const bool fails = suspect && (*source_->samples)[i].problem.empty();
       (fails ? stage.failures : stage.warnings)
           .push_back(fmt::format("the reply to \"{}\" {}{}", sample.prompt, sample.problem,
@@ -348,7 +351,7 @@ Verification Verifier::verify(const Location& file) { return Job(*this, file).ru
 const Pass& Verifier::source_pass() {
   Source& source = source_.value();
   if (source.pass) return *source.pass;
-  Pass pass(source.model, reference_->corpus, pool_, "running the source", options_.progress);
+  Pass pass(source.model, reference_->corpus, compute(), "running the source", options_.progress);
   if (!std::isfinite(max_magnitude(pass.logits(std::ssize(reference_->corpus.targets()) - 1, 1))))
     throw Error(source.model.where, "the source computes logits that are not finite",
                 "Try `lfmtool check --values` on it");
@@ -363,7 +366,7 @@ Reference Verifier::with_top_tokens(int64_t width) {
 
 ExpectedLoss Verifier::measure_loss(const Reference& reference, const Model& model) {
   const std::vector<TokenId> targets = reference.corpus.targets();
-  const Pass pass(model, reference.corpus, pool_, "measuring for the reference", options_.progress);
+  const Pass pass(model, reference.corpus, compute(), "measuring for the reference", options_.progress);
   return {narrowest_bits(model),
           divergence_of(Scorer{targets, nullptr, &reference.top}.score(pass, pool_, options_.progress)).kl_mean};
 }

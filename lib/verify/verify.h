@@ -16,6 +16,7 @@ struct VerifyOptions {
   int64_t skip = 0;
   int threads = 0;
   Progress progress;
+  Device device = Device::Cpu;
 };
 
 /// Runs the source once, for any number of files.
@@ -45,6 +46,7 @@ class Verifier {
   class Job;
 
   const Pass& source_pass();
+  Compute compute() { return {pool_, options_.device}; }
   Reference with_top_tokens(int64_t width);
   ExpectedLoss measure_loss(const Reference& reference, const Model& model);
 

@@ -8,6 +8,7 @@
 #include "lib/convert/importance.h"
 #include "tests/convert/models.h"
 #include "tests/hub/test_hub.h"
+#include "tests/support/program.h"
 
 namespace lfm::testing {
 namespace {
@@ -20,12 +21,10 @@ class Outputs : public Converting {
 
   /// Runs the program in `out`, after the shell commands `before`. Returns its exit status.
   int run(const std::string& arguments, const std::string& before = "") {
-    const int status = std::system(fmt::format("cd '{}'; {} '{}' convert {} >'{}' 2>'{}'", out.path().string(), before,
-                                               LFM_PROGRAM, arguments, (in / "out").string(), (in / "err").string())
-                                       .c_str());
-    printed = read_file(in / "out");
-    errors = read_file(in / "err");
-    return WIFEXITED(status) ? WEXITSTATUS(status) : -1;
+    const testing::Printed result = testing::run_program(out.path(), "convert " + arguments, before);
+    printed = result.out;
+    errors = result.err;
+    return result.status;
   }
 
   /// Calls `action` once three quarters of the weights are converted.

@@ -8,6 +8,7 @@
 
 #include "formats/json.h"
 #include "formats/safetensors.h"
+#include "tests/support/program.h"
 #include "tests/support/testing.h"
 
 namespace lfm {
@@ -20,11 +21,10 @@ class Commands : public ::testing::Test {
  protected:
   /// Runs in `dir`, and returns the exit status.
   int run(const std::string& arguments) {
-    const int status =
-        std::system(fmt::format("cd '{}' && '{}' {} >out 2>err", dir.path().string(), LFM_PROGRAM, arguments).c_str());
-    out = read_file(dir / "out");
-    err = read_file(dir / "err");
-    return WIFEXITED(status) ? WEXITSTATUS(status) : -1;
+    const testing::Printed printed = testing::run_program(dir.path(), arguments);
+    out = printed.out;
+    err = printed.err;
+    return printed.status;
   }
 
   void SetUp() override { std::filesystem::create_directory_symlink(testing::data_path("tiny-lfm2"), dir / "tiny"); }

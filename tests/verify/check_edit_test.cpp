@@ -7,6 +7,7 @@
 #include "lib/check/check.h"
 #include "lib/edit/edit.h"
 #include "lib/edit/values.h"
+#include "tests/support/program.h"
 #include "tests/verify/models.h"
 
 namespace lfm::testing {
@@ -215,11 +216,10 @@ class Commands : public Check {
  protected:
   /// Runs in `dir`, and returns the exit status.
   int run(const std::string& arguments) {
-    const int status = std::system(
-        fmt::format("cd '{}' && '{}' {} --threads 1 >out 2>err", dir.path().string(), LFM_PROGRAM, arguments).c_str());
-    out = read_file(dir / "out");
-    err = read_file(dir / "err");
-    return WIFEXITED(status) ? WEXITSTATUS(status) : -1;
+    const testing::Printed result = testing::run_program(dir.path(), arguments + " --threads 1");
+    out = result.out;
+    err = result.err;
+    return result.status;
   }
 
   std::string out, err;
