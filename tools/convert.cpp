@@ -129,7 +129,7 @@ class Convert final : public Command {
       estimated = conversion.estimated;
       for (const Artifact& artifact : result.artifacts) result.bytes.push_back(artifact.bytes());
     } else {
-      ProgressBar bar(common, ProgressBar::Unit::Bytes);
+      ProgressBar bar(common, verify_ ? ProgressBar::Unit::Items : ProgressBar::Unit::Bytes);
       result = convert(source, *model, options, bar.callback());
     }
     warn_of_requantizing(result.artifacts);

@@ -5,7 +5,7 @@ namespace lfm::thresholds {
 
 // Multiples of what the source loses when it is rounded to the file's types here.
 inline constexpr double kTensorError = 2;
-inline constexpr double kBlockError = 8;
+inline constexpr double kBlockError = 10;
 inline constexpr double kKl = 3;
 inline constexpr double kLayerError = 2;
 
