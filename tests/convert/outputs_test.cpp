@@ -21,10 +21,10 @@ class Outputs : public Converting {
 
   /// Runs the program in `out`, after the shell commands `before`. Returns its exit status.
   int run(const std::string& arguments, const std::string& before = "") {
-    const testing::Printed result = testing::run_program(out.path(), "convert " + arguments, before);
-    printed = result.out;
-    errors = result.err;
-    return result.status;
+    const testing::Printed ran = testing::run_program(out.path(), "convert " + arguments, before);
+    printed = ran.out;
+    errors = ran.err;
+    return ran.status;
   }
 
   /// Calls `action` once three quarters of the weights are converted.
