@@ -14,7 +14,7 @@ namespace lfm::HWY_NAMESPACE {
 /// The hardware's prefetcher stops at each page, and does not keep enough reads in flight for one core.
 template <size_t kBytes>
 HWY_INLINE void prefetch_ahead(const uint8_t* from) {
-  constexpr size_t kDistance = 4096;
+  constexpr size_t kDistance = 8192;
   repeat<(kBytes + 63) / 64>([&](size_t line) LFM_LAMBDA { __builtin_prefetch(from + kDistance + 64 * line, 0, 2); });
 }
 
