@@ -1,10 +1,11 @@
 """Time prefill and decoding beside llama-bench, on the same files and threads, and print a Markdown table.
 
-    python tests/bench/run.py --binary build/lfmtool --llama-bench PATH model.gguf...
+python tests/bench/run.py --binary build/lfmtool --llama-bench PATH model.gguf...
 """
 
 import argparse
 import json
+import operator
 import shlex
 import statistics
 import subprocess
@@ -42,15 +43,18 @@ def main() -> None:
     parser.add_argument("--context", type=int, default=1, help="tokens before decoding")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--repeat", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=1, help="take turns this often, and keep each side's best")
     parser.add_argument("--device", default="cpu")
     args = parser.parse_args()
+    rounds = range(args.rounds)
 
     print("| File | Test | lfmtool | Peer | Ratio | Share of bandwidth |\n|---|---|--:|--:|--:|--:|")
     for model in args.models:
         for prompt, new in [(length, 0) for length in args.prompts] + [(0, args.new)] * (args.new > 0):
-            ours, peer = time_ours(args, model, prompt, new), time_peer(args, model, prompt, new)
+            turns = [(time_ours(args, model, prompt, new), time_peer(args, model, prompt, new)) for _ in rounds]
             test = "decode" if new else "prefill"
-            rate = ours[f"{test}_tokens_per_second"]
+            ours = max((turn[0] for turn in turns), key=operator.itemgetter(f"{test}_tokens_per_second"))
+            rate, peer = ours[f"{test}_tokens_per_second"], max(turn[1] or 0 for turn in turns)
             compared = f"{peer:.1f} | {rate / peer:.2f}x" if peer else " | "
             share = f"{ours['bandwidth_share']:.0%}" if "bandwidth_share" in ours else ""
             print(f"| {model.stem} | {test} {prompt or new} | {rate:.1f} | {compared} | {share} |", flush=True)
