@@ -111,7 +111,12 @@ void set_option(const std::string& key, const std::string& value, Recipe& recipe
   } else if (key == "default" && recipe.rules.empty() && split(value).size() == 1) {
     add_rules("*", value, recipe.rules);
   } else if (key == "base" && recipe.rules.empty()) {
-    const Recipe base = preset(value);
+    Recipe base;
+    try {
+      base = preset(value);
+    } catch (const Error&) {
+      throw BadLine(value + " is not a preset");
+    }
     recipe.rules = base.rules;
     recipe.own_head = recipe.own_head || base.own_head;
     if (!recipe.file_type) recipe.file_type = base.file_type;

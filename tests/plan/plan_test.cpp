@@ -117,6 +117,7 @@ TEST(Recipes, SlipsAreRefusedByName) {
     EXPECT_TRUE(refuses([&] { encodings(hybrid(), parse_recipe(text, "r.ini")); }, {"r.ini", slip.second}));
   }
   EXPECT_TRUE(refuses([] { parse_recipe("", "r.ini"); }, {"neither a base"}));
+  EXPECT_TRUE(refuses([] { parse_recipe("[recipe]\nbase = q4", "r.ini"); }, {"r.ini", "q4 is not a preset"}));
   EXPECT_TRUE(refuses([] { preset("q4"); }, {"q4_k_m"}));
   EXPECT_TRUE(refuses([] { make_plan(hybrid(), preset("q8_0"), Container::Safetensors); }, {"folder cannot hold"}));
 }
