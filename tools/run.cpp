@@ -46,7 +46,7 @@ class Run final : public Command {
             {"--no-speculation", &no_speculation_, "Decode strictly one token in each pass"},
             {"--exact", &exact_, "Float32 activations and cache throughout"},
             {"--logits", &logits_path_, "Write float32 logits to this file, one row for each position of the prompt"},
-            {"--force", &force_, "Let --logits replace a file that does not hold logits"}};
+            {"--force", &force_, "Let --logits replace an existing file"}};
   }
 
   Outcome run(const Common& common) override {
@@ -107,7 +107,7 @@ class Run final : public Command {
     }
   }
 
-  /// Logits of an earlier run are replaced as a matter of course. Anything else, such as the model, is not.
+  /// An empty file, such as `mktemp` makes, has nothing to lose.
   void check_logits_path() const {
     std::error_code absent;
     const uint64_t size = std::filesystem::file_size(*logits_path_, absent);
@@ -118,9 +118,7 @@ class Run final : public Command {
     if (!std::filesystem::exists(*logits_path_)) return;
     if (!std::filesystem::is_regular_file(*logits_path_))
       throw Error(*logits_path_, "this exists and is not a regular file", "Choose another name");
-    if (!force_ && size % (runner_->program.settings.vocabulary * sizeof(float)) != 0) {
-      throw Error(*logits_path_, "the file exists and does not hold this model's logits", "Add --force to replace it");
-    }
+    if (!force_ && size > 0) throw Error(*logits_path_, "the output already exists", "Add --force to replace it");
   }
 
   void answer(const std::string& text, const Common& common) {

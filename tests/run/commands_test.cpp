@@ -76,8 +76,9 @@ TEST_F(Commands, ASeedRepeatsItsText) {
 
 TEST_F(Commands, LogitsHaveARowForEachPositionAndReplaceNothingElse) {
   const size_t tokens = json(std::string("tokenize tiny") + kQuestion)["ids"].size();
-  for (int again = 0; again < 2; ++again)
-    EXPECT_EQ(json(std::string("run tiny --raw -n 0 --logits l.bin") + kQuestion)["generated_tokens"], 0);
+  for (const std::string again : {"", " --force"})
+    EXPECT_EQ(json("run tiny --raw -n 0 --logits l.bin" + again + kQuestion)["generated_tokens"], 0);
+  expect_refusal("run tiny -p a --logits l.bin", "--force");
   EXPECT_EQ(std::filesystem::file_size(dir / "l.bin"), tokens * 1024 * sizeof(float));
   testing::write_file(dir / "notes.txt", "mine");
   expect_refusal("run tiny -p a --logits notes.txt", "--force");
