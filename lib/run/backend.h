@@ -45,7 +45,6 @@ class Backend {
 
   /// Runs steps in place, over tokens that start at `position`. Each step must have seen the positions before them.
   virtual void run_steps(size_t first, size_t end, int64_t position, std::span<float> hidden) = 0;
-  void run_step(size_t step, int64_t position, std::span<float> hidden) { run_steps(step, step + 1, position, hidden); }
 
   /// Applies the final norm and the head.
   virtual void compute_logits(std::span<const float> hidden, std::span<float> logits) = 0;

@@ -8,7 +8,6 @@
 namespace lfm {
 namespace {
 
-constexpr int64_t kBatch = 512;
 constexpr int64_t kSampledRows = 64;
 
 using States = std::vector<std::vector<float>>;
@@ -54,12 +53,12 @@ Pass::Pass(const Model& model, const Corpus& corpus, Compute compute, std::strin
     const Program program = lower(model, {layer, layer + 1, false, false});
     const std::unique_ptr<Backend> backend = make_backend(program, Precision::Standard, compute);
     for (std::vector<float>& state : states) {
-      const int64_t count = std::ssize(state) / width, batches = (count + kBatch - 1) / kBatch;
+      const int64_t count = std::ssize(state) / width, batches = (count - 1) / backend->batch_tokens() + 1;
       for (int64_t i = 0; i < batches; ++i) {
         if (progress) progress(stage, layer, model.settings.layer_count);
         const int64_t first = count * i / batches, end = count * (i + 1) / batches;
-        for (size_t step = 0; step < program.steps.size(); ++step)
-          backend->run_step(step, first, std::span(state).subspan(first * width, (end - first) * width));
+        backend->run_steps(0, program.steps.size(), first,
+                           std::span(state).subspan(first * width, (end - first) * width));
       }
     }
     samples_.push_back(sample(states.front(), width));

@@ -92,7 +92,7 @@ TEST(Backend, RunsALayerAtATimeAndShowsEachMatrixItsInputs) {
     backend->observe_inputs([&](const Matrix& matrix, std::span<const float> rows) {
       if (matrix.columns == test.model.settings.expert_width) expert_rows += std::ssize(rows) / matrix.columns;
     });
-    for (size_t step = 0; step < part.steps.size(); ++step) backend->run_step(step, 0, hidden);
+    backend->run_steps(0, part.steps.size(), 0, hidden);
   }
   outer->compute_logits(hidden, logits);
   EXPECT_LT(difference(logits, test.logits), 2e-5);
