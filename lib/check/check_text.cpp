@@ -2,9 +2,9 @@
 #include <fmt/core.h>
 
 #include <algorithm>
-#include <cctype>
 #include <nlohmann/json.hpp>
 
+#include "formats/ascii.h"
 #include "lib/check/check.h"
 #include "lib/text/chat.h"
 
@@ -101,8 +101,8 @@ void check_round_trip(Checked& checked, const Tokenizer& tokenizer) {
 }
 
 void report_no_template(Checked& checked, const Vocabulary& vocabulary) {
-  std::string name = checked.checkpoint.location.name + checked.checkpoint.metadata.string("general.name").value_or("");
-  for (char& letter : name) letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
+  const std::string name =
+      lowercase(checked.checkpoint.location.name + checked.checkpoint.metadata.string("general.name").value_or(""));
   const std::string eos = vocabulary.eos ? vocabulary.tokens[*vocabulary.eos] : "";
   const bool chats = name.find("base") == std::string::npos &&
                      (name.find("instruct") != std::string::npos || eos == "<|im_end|>" || eos == "<|eot_id|>");

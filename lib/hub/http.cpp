@@ -1,5 +1,7 @@
 #include "lib/hub/http.h"
 
+#include "formats/ascii.h"
+
 #include <curl/curl.h>
 #include <fmt/core.h>
 

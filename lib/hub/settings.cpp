@@ -6,6 +6,7 @@
 #include <fstream>
 #include <initializer_list>
 
+#include "formats/ascii.h"
 #include "formats/json.h"
 #include "lib/hub/url.h"
 

@@ -1,5 +1,7 @@
 #include "lib/hub/url.h"
 
+#include "formats/ascii.h"
+
 #include <curl/curl.h>
 #include <fmt/core.h>
 
@@ -80,12 +82,6 @@ std::string percent_decoded(std::string_view text) {
       out += *at;
     }
   }
-  return out;
-}
-
-std::string lowercase(std::string_view text) {
-  std::string out(text);
-  for (char& c : out) c = static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
   return out;
 }
 

@@ -28,7 +28,6 @@ struct Url {
 std::string percent_encoded(std::string_view text, bool keep_slashes);
 std::string percent_decoded(std::string_view text);
 
-std::string lowercase(std::string_view text);
 std::string_view trimmed(std::string_view text);
 
 }  // namespace lfm

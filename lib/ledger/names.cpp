@@ -2,12 +2,12 @@
 
 #include <algorithm>
 #include <array>
-#include <cctype>
 #include <charconv>
 #include <span>
 #include <unordered_map>
 #include <vector>
 
+#include "formats/ascii.h"
 #include "formats/limits.h"
 
 namespace lfm {
@@ -162,8 +162,7 @@ std::string_view key_of(Part part) { return kPartNames.at(static_cast<size_t>(pa
 std::string_view label_of(Part part) { return kPartNames.at(static_cast<size_t>(part)).label; }
 
 Placement place(std::string_view module, bool vector, size_t rank) {
-  std::string lower(module);
-  for (char& c : lower) c = static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
+  const std::string lower = lowercase(module);
   const std::vector<std::string_view> segments = split(lower, '.');
   const Segments path = segments;
 

@@ -8,6 +8,7 @@
 #include <map>
 #include <nlohmann/json.hpp>
 
+#include "formats/ascii.h"
 #include "formats/gguf.h"
 #include "formats/limits.h"
 #include "formats/safetensors.h"
@@ -19,11 +20,6 @@ constexpr const char* kSingleFile = "model.safetensors";
 constexpr const char* kIndexFile = "model.safetensors.index.json";
 constexpr uint64_t kSafetensorsPrefix = 256 << 10;
 constexpr uint64_t kSmallFile = 16 << 20;
-
-std::string lowercase(std::string text) {
-  for (char& letter : text) letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
-  return text;
-}
 
 /// The folder part of `path`, with its slash.
 std::string folder_of(const std::string& path) { return path.substr(0, path.rfind('/') + 1); }

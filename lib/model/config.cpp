@@ -6,6 +6,7 @@
 #include <cmath>
 #include <nlohmann/json.hpp>
 
+#include "formats/ascii.h"
 #include "formats/limits.h"
 
 namespace lfm {
@@ -179,8 +180,7 @@ const Family& find_family(ConfigReader& config, const std::string& where) {
   if (family == families.end()) throw unknown_family(where, *type, &Family::model_type);
   for (const std::string& name :
        config.get<std::vector<std::string>>("architectures").value_or(std::vector<std::string>())) {
-    const auto same_letter = [](unsigned char a, unsigned char b) { return std::tolower(a) == std::tolower(b); };
-    if (std::ranges::equal(name, family->class_name, same_letter)) continue;
+    if (lowercase(name) == lowercase(family->class_name)) continue;
     throw Error(
         where, fmt::format("the architecture is {}, which does not generate text as {} does", name, family->class_name),
         "Use the checkpoint of the causal language model");

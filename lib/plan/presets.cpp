@@ -2,8 +2,8 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <cctype>
 
+#include "formats/ascii.h"
 #include "formats/error.h"
 #include "lib/plan/recipe.h"
 
@@ -71,8 +71,7 @@ std::vector<std::string> preset_names() {
 
 Recipe preset(std::string_view name) {
   for (const Preset& entry : make_presets()) {
-    if (std::ranges::equal(entry.name, name,
-                           [](char lower, unsigned char any) { return lower == std::tolower(any); })) {
+    if (entry.name == lowercase(name)) {
       return parse_recipe(entry.text, "preset " + entry.name);
     }
   }
