@@ -51,6 +51,7 @@ class LocalFile final : public ByteSource {
     if (mapping_ == nullptr) {
       void* address = mmap(nullptr, size_, PROT_READ, MAP_SHARED, file_.get(), 0);
       if (address == MAP_FAILED) throw system_error(name_, "cannot map the file");
+      madvise(address, size_, MADV_HUGEPAGE);  // Where the file system can, this spares decoding its TLB misses.
       mapping_ = address;
     }
     return {static_cast<const std::byte*>(mapping_) + offset, size};

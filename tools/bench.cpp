@@ -46,13 +46,15 @@ class Bench final : public Command {
     // The first pass maps the weights, which is no part of either rate.
     generate(runner.session, random_tokens(std::clamp<int64_t>(prompt_tokens_, 1, 64)), {.max_tokens = 0});
 
-    std::vector<double> prefills, decodes;
+    std::vector<double> prefills, decodes, bandwidths;
     const std::vector<TokenId> context = random_tokens(context_);
     for (int64_t i = 0; i < repeat_ && prompt_tokens_ > 0; ++i) {
       runner.session.rewind(0);
       prefills.push_back(per_second(
           prompt_tokens_, generate(runner.session, random_tokens(prompt_tokens_), {.max_tokens = 0}).prefill_seconds));
     }
+    std::optional<BandwidthMeter> meter;
+    if (new_tokens_ > 0 && common.device == Device::Cpu) meter.emplace(runner.pool);
     for (int64_t i = 0; i < repeat_ && new_tokens_ > 0; ++i) {
       // Sampled, so that a mixture does not settle on a few experts that stay in the cache.
       const Generation run = generate(runner.session, context,
@@ -60,14 +62,15 @@ class Bench final : public Command {
                                        .max_tokens = new_tokens_ + 1,
                                        .speculate = false});
       decodes.push_back(per_second(run.decoded_tokens(), run.decode_seconds));
+      if (meter) bandwidths.push_back(meter->measure());
     }
-    report(runner, prefills, decodes, common);
+    report(runner, prefills, decodes, bandwidths, common);
     return Outcome::Done;
   }
 
  private:
   void report(Runner& runner, const std::vector<double>& prefills, const std::vector<double>& decodes,
-              const Common& common) const {
+              const std::vector<double>& bandwidths, const Common& common) const {
     const std::string kernels = common.device == Device::Cuda ? "cuda" : active_instruction_set();
     Json result = {{"instruction_set", kernels},
                    {"threads", runner.pool.size()},
@@ -89,8 +92,8 @@ class Bench final : public Command {
                      {"decode_bytes_per_second", traffic}});
       rows.push_back({fmt::format("decode {}", new_tokens_), fmt::format("{:.1f} tokens/s", median(decodes)),
                       fmt::format("{:.1f} GB/s", traffic / 1e9)});
-      if (common.device == Device::Cpu) {
-        const double limit = measure_read_bandwidth(runner.pool);
+      if (!bandwidths.empty()) {
+        const double limit = median(bandwidths);
         result.update({{"read_bytes_per_second", limit}, {"bandwidth_share", traffic / limit}});
         rows.back().back() += fmt::format(", {:.0f}% of the {:.1f} GB/s measured", 100 * traffic / limit, limit / 1e9);
       }

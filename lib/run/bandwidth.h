@@ -1,10 +1,22 @@
 #pragma once
 
+#include "lib/run/cpu/buffer.h"
 #include "lib/support/thread_pool.h"
 
 namespace lfm {
 
-/// The bytes per second at which the pool's threads read a buffer far larger than the caches: decoding's ceiling.
-double measure_read_bandwidth(ThreadPool& pool);
+/// Reads a buffer that is far larger than any cache.
+class BandwidthMeter {
+ public:
+  explicit BandwidthMeter(ThreadPool& pool);
+
+  /// In bytes per second, over a few passes. On a shared host this moves from one second to the next, so measure it
+  /// beside what it is compared with.
+  double measure() const;
+
+ private:
+  ThreadPool& pool_;
+  cpu::Buffer<std::byte> buffer_;
+};
 
 }  // namespace lfm

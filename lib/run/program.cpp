@@ -13,10 +13,10 @@ class Lowering {
  public:
   Lowering(const Model& model, Program& program) : model_(model), program_(program) {}
 
-  Matrix matrix(const Tensor& tensor) {
+  Matrix matrix(const Tensor& tensor, Role role, int32_t expert = 0) {
     require_decodable(tensor);
-    if (!is_plain_float(tensor.type) && !is_quantized(tensor.type)) return matrix(widened(tensor));
-    Matrix result{tensor.type, tensor.rows(), tensor.row_length(), tensor.mapped().data()};
+    if (!is_plain_float(tensor.type) && !is_quantized(tensor.type)) return matrix(widened(tensor), role, expert);
+    Matrix result{tensor.type, tensor.rows(), tensor.row_length(), tensor.mapped().data(), role, expert};
     if (result.data != nullptr) {
       program_.storage.push_back(tensor.source);
     } else {
@@ -34,7 +34,7 @@ class Lowering {
     return result;
   }
 
-  Matrix matrix(Role role, int layer) { return matrix(*model_.find(role, layer)); }
+  Matrix matrix(Role role, int layer) { return matrix(*model_.find(role, layer), role); }
 
   Vector vector(Role role, int layer) const {
     const Tensor* tensor = model_.find(role, layer);
@@ -67,11 +67,13 @@ class Lowering {
     }
     // A rounded score can pick another expert, so the router always meets float32 activations.
     const Tensor& router = *model_.find(Role::Router, layer);
-    RoutedStep routed{matrix(router.type == Type::F32 ? router : widened(router)), vector(Role::ExpertBias, layer)};
-    for (int64_t expert = 0; expert < model_.settings.experts; ++expert) {
+    RoutedStep routed{matrix(router.type == Type::F32 ? router : widened(router), Role::Router),
+                      vector(Role::ExpertBias, layer)};
+    for (int32_t expert = 0; expert < model_.settings.experts; ++expert) {
       const auto part = [&](Role role) {
         const Tensor& stacked = *model_.find(role, layer);
-        return matrix(slice_rows(stacked, expert * stacked.shape[1], {stacked.shape[1], stacked.shape[2]}));
+        return matrix(slice_rows(stacked, expert * stacked.shape[1], {stacked.shape[1], stacked.shape[2]}), role,
+                      expert);
       };
       routed.experts.push_back({part(Role::ExpertGate), part(Role::ExpertUp), part(Role::ExpertDown)});
     }
@@ -132,8 +134,8 @@ Program lower(const Model& model, const Slice& slice, const Progress& progress) 
   Lowering lowering(model, program);
   if (slice.embedding) program.embedding = lowering.matrix(Role::Embedding, kNoLayer);
   if (slice.head) {
-    program.head =
-        slice.embedding && model.find(Role::Head) == nullptr ? program.embedding : lowering.matrix(model.head());
+    program.head = slice.embedding && model.find(Role::Head) == nullptr ? program.embedding
+                                                                        : lowering.matrix(model.head(), Role::Head);
     program.final_norm = lowering.vector(Role::FinalNorm, kNoLayer);
   }
   for (int layer = slice.first_layer; layer < std::min<int64_t>(slice.end_layer, model.settings.layer_count); ++layer) {

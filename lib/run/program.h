@@ -16,6 +16,9 @@ struct Matrix {
   Type type = Type::F32;
   int64_t rows = 0, columns = 0;
   const std::byte* data = nullptr;
+  /// What it is in its layer, for those who observe its inputs.
+  Role role = Role::Head;
+  int32_t expert = 0;
 
   uint64_t row_bytes() const { return bytes_for(type, columns); }
   uint64_t bytes() const { return rows * row_bytes(); }

@@ -36,33 +36,38 @@ struct RowTotals {
   }
 };
 
+/// Takes several rows at once, which share each load of activations: those outgrow the L1 cache in a wide matrix.
 template <class Format, size_t kTokens>
 HWY_NOINLINE void stream_floats(const cpu::Unit& weights, const cpu::Packed& input, float* out) {
-  constexpr size_t kChains = kLanes == 16 ? 4 : 2;
+  constexpr size_t kRows = kLanes == 16 ? 4 : 2, kLine = 64 / Format::kValueBytes;
   const size_t runs = run_count(input.columns);
   RowTotals<kTokens> totals;
-  for (int64_t row = 0; row < weights.rows; ++row) {
-    const auto* span = reinterpret_cast<const uint8_t*>(weights.data) + row * weights.row_bytes;
+  for (int64_t top = 0; top < weights.rows; top += kRows) {
+    const uint8_t* rows[kRows];
+    repeat<kRows>([&](size_t i) LFM_LAMBDA {
+      const int64_t row = HWY_MIN(top + static_cast<int64_t>(i), weights.rows - 1);
+      rows[i] = reinterpret_cast<const uint8_t*>(weights.data) + row * weights.row_bytes;
+    });
+    const std::byte* ahead = top + static_cast<int64_t>(kRows) < weights.rows
+                                 ? weights.data + (top + kRows) * weights.row_bytes
+                                 : weights.next;
     const auto* run = reinterpret_cast<const FloatRun*>(input.data);
-    VF sums[kTokens * kChains];
-    repeat<kTokens * kChains>([&](size_t i) LFM_LAMBDA { sums[i] = hn::Zero(df); });
-    for (size_t r = 0; r < runs; ++r, span += Format::kSpanBytes, run += kTokens) {
-      for (size_t first = 0; first < kSpan; first += 64) {
-        prefetch_ahead<64 * Format::kValueBytes>(span + first * Format::kValueBytes);
-        repeat<64 / kLanes>([&](size_t v) LFM_LAMBDA {
-          const VF w = Format::load(df, span + (first + v * kLanes) * Format::kValueBytes);
+    VF sums[kTokens * kRows];
+    repeat<kTokens * kRows>([&](size_t i) LFM_LAMBDA { sums[i] = hn::Zero(df); });
+    for (size_t r = 0; r < runs; ++r, run += kTokens) {
+      for (size_t first = 0; first < kSpan; first += kLine) {
+        const size_t offset = (r * kSpan + first) * Format::kValueBytes;
+        repeat<kRows>([&](size_t i) LFM_LAMBDA { __builtin_prefetch(ahead + i * weights.row_bytes + offset, 0, 2); });
+        repeat<kLine / kLanes * kRows>([&](size_t step) LFM_LAMBDA {
+          const size_t i = step % kRows, at = step / kRows * kLanes;
+          const VF w = Format::load(df, rows[i] + offset + at * Format::kValueBytes);
           repeat<kTokens>([&](size_t t) LFM_LAMBDA {
-            VF& sum = sums[t * kChains + v % kChains];
-            sum = hn::MulAdd(w, hn::Load(df, run[t].words + first + v * kLanes), sum);
+            sums[t * kRows + i] = hn::MulAdd(w, hn::Load(df, run[t].words + first + at), sums[t * kRows + i]);
           });
         });
       }
     }
-    repeat<kTokens>([&](size_t t) LFM_LAMBDA {
-      VF total = sums[t * kChains];
-      repeat<kChains - 1>([&](size_t i) LFM_LAMBDA { total = hn::Add(total, sums[t * kChains + i + 1]); });
-      totals.set(t, row, total);
-    });
+    repeat<kTokens * kRows>([&](size_t i) LFM_LAMBDA { totals.set(i / kRows, top + i % kRows, sums[i]); });
   }
   totals.store(weights.rows, out);
 }
