@@ -28,7 +28,7 @@ include(cmake/targets.cmake)
 
 # Each folder may use only those above it.
 foreach(folder quant formats lib/support lib/hub lib/text lib/model lib/check lib/plan lib/ledger lib/run lib/verify
-               lib/convert lib/edit tools)
+               lib/calibrate lib/convert lib/edit tools)
   if(EXISTS ${PROJECT_SOURCE_DIR}/${folder}/CMakeLists.txt)
     add_subdirectory(${folder})
   endif()

@@ -12,30 +12,20 @@
 HWY_BEFORE_NAMESPACE();
 namespace lfm::HWY_NAMESPACE {
 
-/// Puts value i of each of `kLanes` blocks into `x[i]`.
-HWY_NOINLINE void spread_blocks(const float* values, size_t block, VF* x) {
-  for (size_t first = 0; first < block; first += kLanes) {
-    VF square[kLanes];
-    unroll<kLanes>([&](auto i) LFM_LAMBDA { square[i] = hn::LoadU(df, values + i * block + first); });
-    transpose(df, square);
-    unroll<kLanes>([&](auto i) LFM_LAMBDA { x[first + i] = square[i]; });
-  }
-}
-
 template <class Format>
 HWY_NOINLINE void encode_lanes(const float* values, const float* importance, float reach, uint8_t* bytes) {
   VF x[kSpan + Format::kBlock];
   spread_blocks(values, Format::kBlock, x);
   const BlockWriter out{bytes, Format::kBlockBytes};
   if constexpr (Format::kType == Type::Q8_0 || Format::kType == Type::Q4_0) {
-    if (reach > 0) return Format::encode(x, out, reach);
+    if (Format::kType == Type::Q8_0 || reach > 0) return round_by_magnitude<Format>(x, reach > 0 ? reach : 127, out);
   }
   if (importance != nullptr) {
     spread_blocks(importance, Format::kBlock, x + kSpan);
-  } else if constexpr (Format::kType != Type::Q8_0) {
+  } else {
     for (size_t i = 0; i < Format::kBlock; ++i) x[kSpan + i] = hn::Set(df, 1);
   }
-  Format::encode(x, out);
+  search_block<Format>(x, out);
 }
 
 template <class Format>
@@ -60,7 +50,7 @@ bool encode_with_format(Encoding encoding, const float* values, const float* imp
                          LFM_LAMBDA { Format::store(d, hn::LoadU(d, values + i), bytes + i * Format::kValueBytes); });
   });
   visit_block_format(encoding.type, [&]<class Format>(Format) HWY_ATTR {
-    if constexpr (requires(const VF* x, BlockWriter out) { Format::encode(x, out); }) {
+    if constexpr (requires { typename Format::Grid; }) {
       encode_blocks<Format>(values, importance, count, encoding.reach, bytes);
       done = true;
     }

@@ -48,13 +48,23 @@ struct BlockWriter {
     for (size_t i = 0; i < kLanes; ++i, to += block_bytes) std::memcpy(to, &lanes[i], kBytes);
   }
 
-  /// Writes `value` as a half float, and returns what a reader will get back.
-  HWY_INLINE VF put_half(size_t offset, VF value) const {
-    const VI bits = half_bits(df, value);
-    put<2>(offset, bits);
-    return widen_half(df, hn::DemoteTo(hn::Rebind<uint16_t, hn::ScalableTag<float>>(), bits));
-  }
+  HWY_INLINE void put_half(size_t offset, VF value) const { put<2>(offset, half_bits(df, value)); }
 };
+
+/// What a reader gets back from `put_half`.
+HWY_INLINE VF as_half(VF value) {
+  return widen_half(df, hn::DemoteTo(hn::Rebind<uint16_t, hn::ScalableTag<float>>(), half_bits(df, value)));
+}
+
+/// Puts value i of each of `kLanes` blocks of `length` values into `x[i]`.
+inline HWY_NOINLINE void spread_blocks(const float* values, size_t length, VF* x) {
+  for (size_t first = 0; first < length; first += kLanes) {
+    VF square[kLanes];
+    unroll<kLanes>([&](auto i) LFM_LAMBDA { square[i] = hn::LoadU(df, values + i * length + first); });
+    transpose(df, square);
+    unroll<kLanes>([&](auto i) LFM_LAMBDA { x[first + i] = square[i]; });
+  }
+}
 
 /// `kBits` of each code. A run of `kRun` bytes holds that many codes in its lowest bits, the next as many above them,
 /// and so on until its bytes are full. The next run starts `kStride` bytes after it.
@@ -170,7 +180,7 @@ HWY_INLINE void scale_bytes(uint64_t bytes, VScale factor, float* out) {
 /// `kHasMinimum`, for each `kGroup` values. A format adds:
 ///  - `codes<kFirst>(span)`: one vector of unsigned codes, in the order of their values;
 ///  - `factors(span, out)`: the span's scales, then its minimums;
-///  - `encode(x, out)`, if it can be written: `x[i]` holds value i of each block, `x[kSpan + i]` its importance.
+///  - what `Fitted` lists, if it can be written.
 template <Type kId, size_t kValues, size_t kBytes, size_t kGroupValues, int kLargestCode, int kZeroCode>
 struct BlockFormat {
   static constexpr Type kType = kId;

@@ -31,9 +31,16 @@ struct Q2_K : BlockFormat<Type::Q2_K, 256, 84, 16, 3, 0> {
     });
   }
 
-  static HWY_INLINE void encode(const VF* x, BlockWriter out) {
-    TwoLevels<EvenGrid<0, 3>, 16> block;
-    block.fit_affine<3, 15>(x, {{0, 0}, {-0.3F, 0}, {0, -0.3F}, {-0.3F, -0.3F}, {0.2F, 0}, {0, 0.2F}}, out, 80);
+  using Grid = EvenGrid<0, 3>;
+  static constexpr int kLowestScale = 0, kHighestScale = 15;
+
+  static HWY_INLINE Fit fit(const VF* x, const VF* weights) {
+    return fit_affine<3, 16, true>(x, weights, {{0, 0}, {-0.3F, 0}, {0, -0.3F}, {-0.3F, -0.3F}, {0.2F, 0}, {0, 0.2F}});
+  }
+
+  static HWY_INLINE void store(Fitted<256, 16>& block, BlockWriter out) {
+    out.put_half(80, block.units.scale);
+    out.put_half(82, block.units.minimum);
     for (size_t g = 0; g < 16; ++g) block.scales[g] = hn::Or(block.scales[g], hn::ShiftLeft<4>(block.minimums[g]));
     Field<0, 16, 8>::store(block.scales, out);
     Codes::store(block.codes, out);
@@ -58,9 +65,15 @@ struct Q3_K : BlockFormat<Type::Q3_K, 256, 110, 16, 7, 4> {
     scale_bytes<32>((low >> 4 & kLowNibbles) | (tops & 0x3030303030303030), unit, out + 8);
   }
 
-  static HWY_INLINE void encode(const VF* x, BlockWriter out) {
-    TwoLevels<EvenGrid<-4, 3>, 16> block;
-    block.fit_symmetric<32>(x, {1, 0.94F, 1.06F, 0.88F, 1.12F, 0.8F}, out, 108);
+  using Grid = EvenGrid<-4, 3>;
+  static constexpr int kLowestScale = -32, kHighestScale = 31;
+
+  static HWY_INLINE Fit fit(const VF* x, const VF* weights) {
+    return {fit_symmetric<Grid, 16>(x, weights, {1, 0.94F, 1.06F, 0.88F, 1.12F, 0.8F}), hn::Zero(df)};
+  }
+
+  static HWY_INLINE void store(Fitted<256, 16>& block, BlockWriter out) {
+    out.put_half(108, block.units.scale);
     for (VI& scale : block.scales) scale = hn::Add(scale, hn::Set(di, 32));
     Field<96, 8, 4>::store(block.scales, out);
     Field<104, 4, 2>::store<4>(block.scales, out);
@@ -93,19 +106,17 @@ struct AffineK : BlockFormat<kId, 256, 16 + 32 * kBits, 32, (1 << kBits) - 1, 0>
     });
   }
 
-  static HWY_INLINE void encode(const VF* x, BlockWriter out) {
-    TwoLevels<EvenGrid<0, kTop>, 32> block;
-    block.template fit_affine<kTop, 63>(x,
-                                        {{0, 0},
-                                         {-0.35F, 0},
-                                         {0, -0.35F},
-                                         {-0.35F, -0.35F},
-                                         {0.3F, 0},
-                                         {0, 0.3F},
-                                         {0.3F, -0.35F},
-                                         {-0.35F, 0.3F},
-                                         {0.3F, 0.3F}},
-                                        out, 0);
+  using Grid = EvenGrid<0, kTop>;
+  static constexpr int kLowestScale = 0, kHighestScale = 63;
+
+  static HWY_INLINE Fit fit(const VF* x, const VF* weights) {
+    constexpr float kClip = -0.35F, kFree = 0.3F;
+    return fit_affine<kTop, 32, true>(x, weights, {{0, 0}, {kClip, 0}, {0, kClip}, {kClip, kClip}, {kFree, 0}, {0, kFree}, {kFree, kClip}, {kClip, kFree}, {kFree, kFree}});
+  }
+
+  static HWY_INLINE void store(Fitted<256, 8>& block, BlockWriter out) {
+    out.put_half(0, block.units.scale);
+    out.put_half(2, block.units.minimum);
     VI bytes[12];
     for (size_t g = 0; g < 4; ++g) {
       const VI scale = block.scales[g + 4], minimum = block.minimums[g + 4];
@@ -138,9 +149,15 @@ struct Q6_K : BlockFormat<Type::Q6_K, 256, 210, 16, 63, 32> {
     scale_bytes(load_scalar<uint64_t>(span + 200), unit, out + 8);
   }
 
-  static HWY_INLINE void encode(const VF* x, BlockWriter out) {
-    TwoLevels<EvenGrid<-32, 31>, 16> block;
-    block.fit_symmetric<128>(x, {1, 0.988F, 1.012F, 0.976F, 0.964F, 0.952F, 0.94F, 0.928F, 0.916F, 0.904F}, out, 208);
+  using Grid = EvenGrid<-32, 31>;
+  static constexpr int kLowestScale = -128, kHighestScale = 127;
+
+  static HWY_INLINE Fit fit(const VF* x, const VF* weights) {
+    return {fit_symmetric<Grid, 16>(x, weights, {1, 0.988F, 1.012F, 0.976F, 0.964F, 0.952F, 0.94F, 0.928F, 0.916F, 0.904F}), hn::Zero(df)};
+  }
+
+  static HWY_INLINE void store(Fitted<256, 16>& block, BlockWriter out) {
+    out.put_half(208, block.units.scale);
     Field<192, 16, 8>::store(block.scales, out);
     Low::store(block.codes, out);
     High::store<4>(block.codes, out);

@@ -145,78 +145,109 @@ HWY_INLINE void round_to_codes(const VF* x, Fit fit, VI* codes) {
   for (size_t i = 0; i < kCount; ++i) codes[i] = Grid::code(hn::Mul(hn::Add(x[i], fit.minimum), inverse));
 }
 
-/// A block of `kSpan` values whose groups have integer scales, and perhaps minimums, in units of a half float.
-template <class Grid, size_t kGroup>
-struct TwoLevels {
-  static constexpr size_t kGroups = kSpan / kGroup;
+/// A block as numbers, before it is packed. A format that is searched adds to `BlockFormat`:
+///  - `Grid`, and `fit(x, weights)` for one group;
+///  - `kLowestScale` and `kHighestScale`, if its groups have integer scales (and minimums) in units of a half float;
+///  - `store(block, out)`.
+template <size_t kValues, size_t kGroups>
+struct Fitted {
+  Fit units;  ///< Of a block that is one group, its scale and minimum.
+  VI scales[kGroups], minimums[kGroups], codes[kValues];
+};
 
-  VI codes[kSpan], scales[kGroups], minimums[kGroups];
+template <class Format>
+inline constexpr size_t kBlockGroups = Format::kBlock / Format::kGroup;
+template <class Format>
+using FittedAs = Fitted<Format::kBlock, kBlockGroups<Format>>;
 
-  /// Scales run from -kReach to kReach - 1. Writes their unit at `unit_offset`.
-  template <int kReach>
-  HWY_INLINE void fit_symmetric(const VF* x, std::initializer_list<float> reaches, BlockWriter out,
-                                size_t unit_offset) {
-    VF weights[kGroup], wanted[kGroups];
-    for (size_t g = 0; g < kGroups; ++g) {
-      weigh<kGroup>(x + g * kGroup, weights);
-      wanted[g] = HWY_NAMESPACE::fit_symmetric<Grid, kGroup>(x + g * kGroup, weights, reaches);
-    }
-    const VF unit = out.put_half(unit_offset, hn::Mul(extreme_of<kGroups>(wanted), hn::Set(df, -1.0F / kReach)));
-    for (size_t g = 0; g < kGroups; ++g) {
-      settle<-kReach, kReach - 1, false>(g, x, {wanted[g], hn::Zero(df)}, {unit, hn::Zero(df)});
-    }
+HWY_INLINE Fit as_halves(Fit fit) { return {as_half(fit.scale), as_half(fit.minimum)}; }
+
+HWY_INLINE Fit times(Fit integers, Fit units) {
+  return {hn::Mul(integers.scale, units.scale), hn::Mul(integers.minimum, units.minimum)};
+}
+
+template <class Format>
+HWY_NOINLINE Fit fit_group(const VF* x) {
+  VF weights[Format::kGroup];
+  weigh<Format::kGroup>(x, weights);
+  return Format::fit(x, weights);
+}
+
+/// Fits each group by itself, into `wanted`, and gives the units that reach the largest of them.
+template <class Format>
+HWY_INLINE Fit fit_units(const VF* x, Fit* wanted) {
+  constexpr size_t kGroups = kBlockGroups<Format>;
+  VF scales[kGroups], minimums[kGroups];
+  for (size_t g = 0; g < kGroups; ++g) {
+    wanted[g] = fit_group<Format>(x + g * Format::kGroup);
+    scales[g] = wanted[g].scale;
+    minimums[g] = wanted[g].minimum;
   }
+  const VF share = hn::Set(df, 1.0F / (Format::kLowestScale < 0 ? Format::kLowestScale : Format::kHighestScale));
+  return as_halves({hn::Mul(extreme_of<kGroups>(scales), share),
+                    Format::kHasMinimum ? hn::Mul(extreme_of<kGroups>(minimums), share) : hn::Zero(df)});
+}
 
-  /// Scales and minimums run from 0 to kTop. Writes their two units at `unit_offset`.
-  template <int kHigh, int kTop>
-  HWY_INLINE void fit_affine(const VF* x, std::initializer_list<Margins> trials, BlockWriter out, size_t unit_offset) {
-    VF weights[kGroup], scale[kGroups], minimum[kGroups];
-    for (size_t g = 0; g < kGroups; ++g) {
-      weigh<kGroup>(x + g * kGroup, weights);
-      const Fit fit = HWY_NAMESPACE::fit_affine<kHigh, kGroup, true>(x + g * kGroup, weights, trials);
-      scale[g] = fit.scale;
-      minimum[g] = fit.minimum;
-    }
-    const VF per_top = hn::Set(df, 1.0F / kTop);
-    const Fit units{out.put_half(unit_offset, hn::Mul(extreme_of<kGroups>(scale), per_top)),
-                    out.put_half(unit_offset + 2, hn::Mul(extreme_of<kGroups>(minimum), per_top))};
-    for (size_t g = 0; g < kGroups; ++g) settle<0, kTop, true>(g, x, {scale[g], minimum[g]}, units);
+/// The minimum that, after a change of scale, leaves the grid's middle where `wanted` put it.
+template <class Format>
+HWY_INLINE VF centred_minimum(Fit wanted, VF scale_change) {
+  return fused(scale_change, hn::Set(df, Format::kMaxCode * 0.5F), wanted.minimum);
+}
+
+/// The integers that lie so many steps from the wanted scale and minimum.
+template <class Format>
+HWY_INLINE Fit integers_near(Fit wanted, Fit units, float scale_steps, float minimum_steps) {
+  using Integers = EvenGrid<Format::kLowestScale, Format::kHighestScale>;
+  Fit integers{Integers::level(hn::Add(ratio(wanted.scale, units.scale), hn::Set(df, scale_steps))), hn::Zero(df)};
+  if constexpr (Format::kHasMinimum) {
+    const VF moved = centred_minimum<Format>(wanted, fused(integers.scale, units.scale, hn::Neg(wanted.scale)));
+    integers.minimum = Integers::level(hn::Add(ratio(moved, units.minimum), hn::Set(df, minimum_steps)));
   }
+  return integers;
+}
 
- private:
-  /// Tries the integers on both sides of the wanted scale and minimum against the true error.
-  template <int kLow, int kTop, bool kAffine>
-  HWY_INLINE void settle(size_t g, const VF* block, Fit wanted, Fit units) {
-    const VF* x = block + g * kGroup;
-    VF weights[kGroup];
-    weigh<kGroup>(x, weights);
-    const VF steps = ratio(wanted.scale, units.scale);
-    Fit best{hn::Zero(df), hn::Zero(df)};
-    VF least = hn::Set(df, HUGE_VALF);
-    for (int trial = 0; trial < (kAffine ? 4 : 2); ++trial) {
-      Fit integers{EvenGrid<kLow, kTop>::level(hn::Add(steps, hn::Set(df, trial % 2 - 0.5F))), hn::Zero(df)};
-      if constexpr (kAffine) {
-        // The minimum follows the scale, so that the grid's middle stays where the fit put it.
-        const VF moved = fused(fused(integers.scale, units.scale, hn::Neg(wanted.scale)),
-                               hn::Mul(Grid::level(hn::Set(df, 255)), hn::Set(df, 0.5F)), wanted.minimum);
-        integers.minimum =
-            EvenGrid<0, kTop>::level(hn::Add(ratio(moved, units.minimum), hn::Set(df, trial < 2 ? -0.5F : 0.5F)));
-      }
-      const VF error = error_of<Grid, kGroup>(x, weights, times(integers, units));
-      const auto better = hn::Lt(error, least);
-      best = {hn::IfThenElse(better, integers.scale, best.scale),
-              hn::IfThenElse(better, integers.minimum, best.minimum)};
-      least = hn::IfThenElse(better, error, least);
-    }
-    scales[g] = hn::ConvertTo(di, best.scale);
-    minimums[g] = hn::ConvertTo(di, best.minimum);
-    round_to_codes<Grid, kGroup>(x, times(best, units), codes + g * kGroup);
-  }
+/// Keeps, in each lane, the trial with the least error.
+struct BestFit {
+  Fit fit{hn::Zero(df), hn::Zero(df)};
+  VF least = hn::Set(df, HUGE_VALF);
 
-  static HWY_INLINE Fit times(Fit integers, Fit units) {
-    return {hn::Mul(integers.scale, units.scale), hn::Mul(integers.minimum, units.minimum)};
+  HWY_INLINE BestFit() {}
+
+  HWY_INLINE void offer(Fit trial, VF error) {
+    const auto better = hn::Lt(error, least);
+    fit = {hn::IfThenElse(better, trial.scale, fit.scale), hn::IfThenElse(better, trial.minimum, fit.minimum)};
+    least = hn::IfThenElse(better, error, least);
   }
 };
+
+/// `x[i]` holds value i of each block, and `x[kSpan + i]` its importance.
+template <class Format>
+HWY_INLINE void search_block(const VF* x, BlockWriter out) {
+  using Grid = typename Format::Grid;
+  constexpr size_t kGroup = Format::kGroup;
+  FittedAs<Format> block;
+  if constexpr (kBlockGroups<Format> == 1) {
+    block.units = as_halves(fit_group<Format>(x));
+    round_to_codes<Grid, kGroup>(x, block.units, block.codes);
+  } else {
+    Fit wanted[kBlockGroups<Format>];
+    block.units = fit_units<Format>(x, wanted);
+    for (size_t g = 0; g < kBlockGroups<Format>; ++g, x += kGroup) {
+      VF weights[kGroup];
+      weigh<kGroup>(x, weights);
+      // The integers on both sides of the wanted scale and minimum are tried against the true error.
+      BestFit best;
+      for (int trial = 0; trial < (Format::kHasMinimum ? 4 : 2); ++trial) {
+        const Fit integers = integers_near<Format>(wanted[g], block.units, trial % 2 - 0.5F, trial < 2 ? -0.5F : 0.5F);
+        best.offer(integers, error_of<Grid, kGroup>(x, weights, times(integers, block.units)));
+      }
+      block.scales[g] = hn::ConvertTo(di, best.fit.scale);
+      block.minimums[g] = hn::ConvertTo(di, best.fit.minimum);
+      round_to_codes<Grid, kGroup>(x, times(best.fit, block.units), block.codes + g * kGroup);
+    }
+  }
+  Format::store(block, out);
+}
 
 }  // namespace lfm::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();

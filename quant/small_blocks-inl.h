@@ -12,14 +12,17 @@ HWY_BEFORE_NAMESPACE();
 namespace lfm::HWY_NAMESPACE {
 
 /// Rounds with the scale that puts the largest magnitude at `reach`, halves away from zero as llama.cpp's Q8_0 does.
-HWY_INLINE void round_by_magnitude(const VF* x, float reach, int zero, BlockWriter out, VI (&codes)[32]) {
-  const VF scale = hn::Div(hn::Abs(extreme_of<32>(x)), hn::Set(df, reach)), inverse = ratio(1, scale);
-  out.put_half(0, scale);
+template <class Format>
+HWY_INLINE void round_by_magnitude(const VF* x, float reach, BlockWriter out) {
+  Fitted<32, 1> block;
+  block.units.scale = hn::Div(hn::Abs(extreme_of<32>(x)), hn::Set(df, reach));
+  const VF inverse = ratio(1, block.units.scale);
   for (size_t i = 0; i < 32; ++i) {
     const VF scaled = hn::Mul(x[i], inverse);
     const VF level = clamp(hn::Add(scaled, hn::CopySign(hn::Set(df, 0.49999997F), scaled)), -128, 127);
-    codes[i] = hn::Add(hn::ConvertTo(di, level), hn::Set(di, zero));
+    block.codes[i] = hn::Add(hn::ConvertTo(di, level), hn::Set(di, Format::kZero));
   }
+  Format::store(block, out);
 }
 
 /// scale, 32 signed bytes
@@ -32,10 +35,19 @@ struct Q8_0 : BlockFormat<Type::Q8_0, 32, 34, 32, 255, 128> {
   }
   static HWY_INLINE void factors(const uint8_t* span, float* out) { gather_halves<kBlockBytes>(span, out); }
 
-  static HWY_INLINE void encode(const VF* x, BlockWriter out, float reach = 127) {
-    VI codes[32];
-    round_by_magnitude(x, reach, 0, out, codes);
-    Bytes::store(codes, out);
+  /// Without -128, which llama.cpp's kernels cannot negate. Only calibration searches this type.
+  struct Grid : EvenGrid<-127, 127> {
+    static HWY_INLINE VI code(VF v) { return hn::Add(hn::ConvertTo(di, level(v)), hn::Set(di, kZero)); }
+  };
+
+  static HWY_INLINE Fit fit(const VF* x, const VF* weights) {
+    return {hn::Abs(fit_symmetric<Grid, 32>(x, weights, {1})), hn::Zero(df)};
+  }
+
+  static HWY_INLINE void store(Fitted<32, 1>& block, BlockWriter out) {
+    out.put_half(0, block.units.scale);
+    for (VI& code : block.codes) code = hn::Xor(code, hn::Set(di, 0x80));
+    Bytes::store(block.codes, out);
   }
 };
 
@@ -64,30 +76,21 @@ struct NibbleBlock : BlockFormat<kId, 32, 18 + (kAffine ? 2 : 0) + (kBits - 4) *
     if constexpr (kAffine) gather_halves<kBytes>(span + 2, out + 8, -1);
   }
 
-  static HWY_INLINE void encode(const VF* x, BlockWriter out) {
-    VF weights[32];
-    weigh<32>(x, weights);
-    Fit fit{hn::Zero(df), hn::Zero(df)};
+  static HWY_INLINE Fit fit(const VF* x, const VF* weights) {
     if constexpr (kAffine) {
-      fit = fit_affine<kTop, 32, false>(x, weights, {{0, 0}, {-0.35F, 0}, {0, -0.35F}, {-0.35F, -0.35F}, {0.2F, 0.2F}});
-      fit.minimum = hn::Neg(out.put_half(2, hn::Neg(fit.minimum)));
+      return fit_affine<kTop, 32, false>(x, weights, {{0, 0}, {-0.35F, 0}, {0, -0.35F}, {-0.35F, -0.35F}, {0.2F, 0.2F}});
     } else {
       constexpr float kStep = 0.5F / (kTop + 1);
-      fit.scale = fit_symmetric<Grid, 32>(
-          x, weights, {1, 1 - kStep, 1 + kStep, 1 - 2 * kStep, 1 + 2 * kStep, 1 - 3 * kStep, 1 - 4 * kStep});
+      return {fit_symmetric<Grid, 32>(
+          x, weights, {1, 1 - kStep, 1 + kStep, 1 - 2 * kStep, 1 + 2 * kStep, 1 - 3 * kStep, 1 - 4 * kStep}), hn::Zero(df)};
     }
-    fit.scale = out.put_half(0, fit.scale);
-    VI codes[32];
-    round_to_codes<Grid, 32>(x, fit, codes);
-    Nibbles::store(codes, out);
-    if constexpr (kBits == 5) Field<kFifthBits, 1, 1>::template store<4>(codes, out);
   }
 
-  /// Leaves the lowest code unused, as on-device int4 exporters do.
-  static HWY_INLINE void encode(const VF* x, BlockWriter out, float reach) requires(kBits == 4 && !kAffine) {
-    VI codes[32];
-    round_by_magnitude(x, reach, NibbleBlock::kZero, out, codes);
-    Nibbles::store(codes, out);
+  static HWY_INLINE void store(Fitted<32, 1>& block, BlockWriter out) {
+    out.put_half(0, block.units.scale);
+    if constexpr (kAffine) out.put_half(2, hn::Neg(block.units.minimum));
+    Nibbles::store(block.codes, out);
+    if constexpr (kBits == 5) Field<kFifthBits, 1, 1>::template store<4>(block.codes, out);
   }
 };
 

@@ -57,13 +57,15 @@ struct IQ4_NL : BlockFormat<Type::IQ4_NL, 32, 18, 32, 255, 128> {
   }
   static HWY_INLINE void factors(const uint8_t* span, float* out) { gather_halves<kBlockBytes>(span, out); }
 
-  static HWY_INLINE void encode(const VF* x, BlockWriter out) {
-    VF weights[32];
-    weigh<32>(x, weights);
-    const VF scale = out.put_half(0, fit_symmetric<Iq4Grid, 32>(x, weights, kIq4Reaches));
-    VI codes[32];
-    round_to_codes<Iq4Grid, 32>(x, {scale, hn::Zero(df)}, codes);
-    Nibbles::store(codes, out);
+  using Grid = Iq4Grid;
+
+  static HWY_INLINE Fit fit(const VF* x, const VF* weights) {
+    return {fit_symmetric<Grid, 32>(x, weights, kIq4Reaches), hn::Zero(df)};
+  }
+
+  static HWY_INLINE void store(Fitted<32, 1>& block, BlockWriter out) {
+    out.put_half(0, block.units.scale);
+    Nibbles::store(block.codes, out);
   }
 };
 
@@ -88,9 +90,15 @@ struct IQ4_XS : BlockFormat<Type::IQ4_XS, 256, 136, 32, 255, 128> {
     scale_bytes<32>(low | top << 4, broadcast_half(span), out);
   }
 
-  static HWY_INLINE void encode(const VF* x, BlockWriter out) {
-    TwoLevels<Iq4Grid, 32> block;
-    block.fit_symmetric<32>(x, kIq4Reaches, out, 0);
+  using Grid = Iq4Grid;
+  static constexpr int kLowestScale = -32, kHighestScale = 31;
+
+  static HWY_INLINE Fit fit(const VF* x, const VF* weights) {
+    return {fit_symmetric<Grid, 32>(x, weights, kIq4Reaches), hn::Zero(df)};
+  }
+
+  static HWY_INLINE void store(Fitted<256, 8>& block, BlockWriter out) {
+    out.put_half(0, block.units.scale);
     for (VI& scale : block.scales) scale = hn::Add(scale, hn::Set(di, 32));
     Field<2, 1, 2>::store<4>(block.scales, out);
     Field<4, 1, 4>::store(block.scales, out);

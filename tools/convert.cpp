@@ -3,13 +3,13 @@
 #include <fmt/format.h>
 
 #include <chrono>
-#include <map>
 #include <nlohmann/json.hpp>
 
 #include "formats/local_file.h"
 #include "lib/check/check.h"
 #include "lib/model/lora.h"
 #include "tools/command.h"
+#include "tools/convert_report.h"
 #include "tools/terminal.h"
 #include "tools/verify_report.h"
 
@@ -27,72 +27,6 @@ Part parse_part(const std::string& text) {
   return part;
 }
 
-double bits_per_weight(uint64_t bytes, int64_t weights) {
-  return 8.0 * static_cast<double>(bytes) / static_cast<double>(weights);
-}
-
-int64_t weights_in(const Artifact& artifact) {
-  int64_t count = 0;
-  for (const PlannedTensor& tensor : artifact.tensors) count += tensor.source.tensor.elements();
-  return count;
-}
-
-Json describe(const Artifact& artifact, uint64_t bytes, bool list_tensors) {
-  Json output = {{"path", artifact.path.string()},
-                 {"type", artifact.type},
-                 {"bytes", bytes},
-                 {"tensor_count", artifact.tensors.size()},
-                 {"tensor_bytes", artifact.tensor_bytes()},
-                 {"bits_per_weight", bits_per_weight(std::min(bytes, artifact.tensor_bytes()), weights_in(artifact))}};
-  for (const PlannedTensor& planned : artifact.tensors) {
-    if (!list_tensors) break;
-    const Tensor tensor = planned.output();
-    output["tensors"].push_back({{"name", tensor.name},
-                                 {"type", name_of(tensor.type)},
-                                 {"wanted", name_of(planned.wanted)},
-                                 {"shape", tensor.shape},
-                                 {"bytes", tensor.bytes}});
-  }
-  return output;
-}
-
-void print_plan(const Artifact& artifact, bool list_tensors) {
-  struct Group {
-    int64_t tensors = 0, weights = 0;
-    uint64_t bytes = 0;
-  };
-  std::map<std::pair<Type, Type>, Group> groups;
-  std::vector<std::vector<std::string>> each;
-  const auto fallback = [](Type type, Type wanted) {
-    return type == wanted ? "" : fmt::format("rows do not fit {}", name_of(wanted));
-  };
-  for (const PlannedTensor& planned : artifact.tensors) {
-    const Tensor tensor = planned.output();
-    Group& group = groups[{tensor.type, planned.wanted}];
-    group = {group.tensors + 1, group.weights + tensor.elements(), group.bytes + tensor.bytes};
-    each.push_back({tensor.name, to_string(tensor.shape), std::string(name_of(tensor.type)),
-                    fallback(tensor.type, planned.wanted)});
-  }
-  if (list_tensors) print_table(each, "llll");
-  std::vector<std::vector<std::string>> rows = {{"type", "tensors", "weights", "bytes"}};
-  for (const auto& [types, group] : groups) {
-    rows.push_back({std::string(name_of(types.first)), grouped(group.tensors), grouped(group.weights),
-                    grouped(static_cast<int64_t>(group.bytes)), fallback(types.first, types.second)});
-  }
-  rows.push_back({"all", grouped(std::ssize(artifact.tensors)), grouped(weights_in(artifact)),
-                  grouped(static_cast<int64_t>(artifact.tensor_bytes()))});
-  print_table(rows, "lrrrl");
-}
-
-void warn_of_requantizing(const std::vector<Artifact>& artifacts) {
-  for (const Artifact& artifact : artifacts) {
-    if (std::ranges::none_of(artifact.tensors, &PlannedTensor::is_requantized)) continue;
-    return print_warning(
-        "the source is already quantized, so quality is lost twice. Convert from the original weights if you have "
-        "them.");
-  }
-}
-
 class Convert final : public Command {
  public:
   std::vector<Argument> arguments() override {
@@ -102,6 +36,14 @@ class Convert final : public Command {
              fmt::format("One or more, with commas, of: {} (default: source)", fmt::join(preset_names(), " "))},
             {"--recipe", &recipes_, "An INI file that gives tensors their types"},
             {"--lora", &lora_, "A PEFT adapter to merge: its folder or Hub name"},
+            {"--calibrate", &calibrate_, "Run the model over text, and choose types and roundings that change it least"},
+            {"--size", &size_, "With --calibrate: the file's size, such as 1.5GB, in place of a type's"},
+            {"--keep-types", &keep_types_, "With --calibrate: keep the preset's own types"},
+            {"--calibration-text", &calibration_text_, "Calibrate on this file, not on the built-in text"},
+            {"--calibration-tokens", &calibration_tokens_, "Use at most this many tokens of it (default: 32768)"},
+            {"--save-recipe", &save_recipe_, "With --calibrate: write the chosen types to this file"},
+            {"--imatrix", &imatrix_, "Weigh columns by this importance matrix of llama.cpp's"},
+            {"--save-imatrix", &save_imatrix_, "With --calibrate: write an importance matrix to this file"},
             {"--head-sym", &head_sym_, "With int8hu: let the head use all 256 levels"},
             {"--compress", &compress_, "Compress a bundle, without loss"},
             {"--split-size", &split_size_, "Split a GGUF into files of at most this size, such as 45GB"},
@@ -129,8 +71,13 @@ class Convert final : public Command {
       estimated = conversion.estimated;
       for (const Artifact& artifact : result.artifacts) result.bytes.push_back(artifact.bytes());
     } else {
-      ProgressBar bar(common, verify_ ? ProgressBar::Unit::Items : ProgressBar::Unit::Bytes);
+      const std::unique_ptr<OutputFile> recipe = open_side_file(save_recipe_), imatrix = open_side_file(save_imatrix_);
+      ProgressBar bar(common, verify_ || options.calibration ? ProgressBar::Unit::Items : ProgressBar::Unit::Bytes);
       result = convert(source, *model, options, bar.callback());
+      if (result.calibration && !result.rejected) {
+        save(recipe.get(), result.calibration->recipes.front().text);
+        save(imatrix.get(), result.calibration->imatrix);
+      }
     }
     warn_of_requantizing(result.artifacts);
     if (result.resumed) print_note(common, "carried on from an interrupted run");
@@ -157,11 +104,51 @@ class Convert final : public Command {
     }
     for (const std::string& path : recipes_)
       options.recipes.push_back(parse_recipe(read_all(*open_local_file(path)), path));
+    read_calibration_options(common, options);
     if (options.recipes.empty()) options.recipes.push_back(preset("source"));
     options.packaging.compress = compress_;
     if (split_size_) options.packaging.split_size = parse_size(*split_size_, "--split-size");
     if (part_) options.packaging.part = parse_part(*part_);
     return options;
+  }
+
+  void read_calibration_options(const Common& common, ConvertOptions& options) const {
+    if (imatrix_) options.imatrix = open_local_file(*imatrix_);
+    if (!calibrate_ && !size_ && !calibration_text_) {
+      if (keep_types_ || calibration_tokens_ || save_recipe_ || save_imatrix_)
+        throw Error("command line", "an option of calibration is given without it", "Add --calibrate");
+      return;
+    }
+    CalibrationOptions& calibration = options.calibration.emplace();
+    calibration.keep_types = keep_types_;
+    calibration.device = common.device;
+    calibration.most_tokens = calibration_tokens_.value_or(calibration.most_tokens);
+    if (calibration.most_tokens < 1) throw Error("--calibration-tokens", "zero tokens calibrate nothing", "Give some thousands");
+    if (calibration_text_) calibration.text = open_local_file(*calibration_text_);
+    if (size_) calibration.size = parse_size(*size_, "--size");
+    if ((size_ || save_recipe_) && options.recipes.size() > 1)
+      throw Error(size_ ? "--size" : "--save-recipe", "it is for one output, and there are several", "Give one type");
+    if (size_ && options.recipes.empty()) {
+      options.recipes.push_back(preset("q4_k_m"));
+      options.recipes.back().name = *size_;
+    }
+  }
+
+  /// Opened before the long work, so that a name that cannot be written costs nothing.
+  std::unique_ptr<OutputFile> open_side_file(const std::optional<std::string>& path) const {
+    if (!path || dry_run_) return nullptr;
+    for (const auto& other : {output_, calibration_text_, imatrix_, &path == &save_recipe_ ? save_imatrix_ : save_recipe_}) {
+      if (other && std::filesystem::weakly_canonical(std::filesystem::absolute(*other)) == std::filesystem::weakly_canonical(std::filesystem::absolute(*path)))
+        throw Error(*path, "two options name this file", "Choose another name");
+    }
+    if (std::filesystem::exists(*path) && !force_) throw Error(*path, "the file already exists", "Add --force to replace it");
+    return std::make_unique<OutputFile>(*path);
+  }
+
+  void save(OutputFile* file, std::string_view content) const {
+    if (file == nullptr) return;
+    file->write(0, content);
+    file->commit(force_);
   }
 
   void report(const Common& common, const Converted& result, bool estimated, double seconds) const {
@@ -176,17 +163,23 @@ class Convert final : public Command {
                                 human_bytes(static_cast<double>(result.bytes[i])),
                                 outputs.back()["bits_per_weight"].get<double>()));
       print_plan(artifact, list_tensors_);
+      if (result.calibration && !list_tensors_) print_types_by_role(artifact);
     }
     Json report = {{"outputs", outputs}, {"dry_run", dry_run_}, {"estimated", estimated}, {"seconds", seconds}};
     for (const Verification& verification : result.verifications)
       report["verifications"].push_back(verification_json(verification));
+    if (result.calibration) report["calibration"] = calibration_json(*result.calibration);
     if (common.json) return print_json(report);
+    if (result.calibration) print_calibration(*result.calibration);
     print_verifications(result.verifications);
     if (!dry_run_) print_line(fmt::format("Done in {:.1f} s.", seconds));
   }
 
   std::string source_;
   std::optional<std::string> output_, lora_, split_size_, part_;
+  std::optional<std::string> size_, calibration_text_, save_recipe_, imatrix_, save_imatrix_;
+  std::optional<int64_t> calibration_tokens_;
+  bool calibrate_ = false, keep_types_ = false;
   std::vector<std::string> types_, recipes_;
   bool head_sym_ = false, compress_ = false, dry_run_ = false, list_tensors_ = false, force_ = false, verify_ = false;
 };

@@ -6,6 +6,7 @@
 
 #include "lib/model/config.h"
 #include "lib/model/gguf_settings.h"
+#include "lib/model/rescale.h"
 #include "lib/model/sampling.h"
 
 namespace lfm {
@@ -16,8 +17,7 @@ constexpr const char* kGenerationConfig = "generation_config.json";
 constexpr const char* kCard = "README.md";
 constexpr std::string_view kAssetNames[] = {kConfig,
                                             kGenerationConfig,
-                                            kCard,
-                                            "tokenizer.json",
+                                            kCard, kCalibrationAsset, "tokenizer.json",
                                             "tokenizer_config.json",
                                             "special_tokens_map.json",
                                             "added_tokens.json",
@@ -149,6 +149,7 @@ StringMap assets_for(const Checkpoint& source, const Plan& plan) {
     if (auto content = source.asset(std::string(name))) assets.emplace(name, std::move(*content));
   }
   update_config(assets.at(kConfig), plan);
+  if (!plan.model.calibration.empty()) assets[kCalibrationAsset] = plan.model.calibration;
   for (auto& [name, content] : assets) {
     // transformers cannot read a byte order mark.
     if (plan.container == Container::Safetensors) content = std::string(without_bom(content));
@@ -172,7 +173,8 @@ GgufMetadata metadata_for(const Checkpoint& source, const Plan& plan) {
     write_vocabulary(load_vocabulary(source), plan.model.settings.vocabulary, plan.model.family->gguf_architecture,
                      metadata);
   }
-  metadata.set("general.quantization_version", uint32_t{2});
+  if (!plan.model.calibration.empty()) metadata.set(kCalibrationKey, plan.model.calibration);
+ metadata.set("general.quantization_version", uint32_t{2});
   if (const std::optional<uint32_t> label = plan.file_type()) metadata.set("general.file_type", *label);
   return metadata;
 }

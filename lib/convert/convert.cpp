@@ -13,6 +13,7 @@
 #include "lib/convert/stream.h"
 #include "lib/model/forms.h"
 #include "lib/support/thread_pool.h"
+#include "lib/verify/resident.h"
 
 namespace lfm {
 namespace {
@@ -74,7 +75,7 @@ void check_destination(const Artifact& artifact, const Checkpoint& source, bool 
   if (!replace) throw Error(path, "the output already exists", "Add --force to replace it");
 }
 
-void check_free_space(std::span<const Artifact> artifacts) {
+void check_free_space(std::span<const Artifact> artifacts, int copies) {
   const fs::path folder = fs::absolute(artifacts.front().path).parent_path();
   std::error_code error;
   const uint64_t available = fs::space(folder, error).available;
@@ -83,7 +84,7 @@ void check_free_space(std::span<const Artifact> artifacts) {
   for (const Artifact& artifact : artifacts) {
     struct stat partial {};
     stat(Sink::partial_weights(artifact).c_str(), &partial);
-    needed += artifact.bytes() - std::min<uint64_t>(artifact.bytes(), partial.st_blocks * 512);
+    needed += copies * artifact.bytes() - std::min<uint64_t>(artifact.bytes(), partial.st_blocks * 512);
   }
   if (needed > available) {
     throw Error(folder, fmt::format("the output needs {} bytes of disk space and {} are free", needed, available),
@@ -115,18 +116,42 @@ void require_checksums(const Bundle& bundle, int threads, const Progress& progre
   });
 }
 
+std::vector<CalibrationTarget> targets_of(const Checkpoint& source, const ConvertOptions& options) {
+  std::vector<CalibrationTarget> targets;
+  for (const Recipe& recipe : options.recipes) {
+    const fs::path path = output_path(options, recipe);
+    const auto bytes_of = [&source, path](const Model& model, const Recipe& types) {
+      return lay_out(source, make_plan(model, types, container_of(path)), path, {}).front().bytes();
+    };
+    targets.push_back({recipe, container_of(path), bytes_of});
+  }
+  return targets;
+}
+
+std::vector<Artifact> lay_out_all(const Checkpoint& source, std::span<const CalibratedOutput> outputs, const ConvertOptions& options) {
+  std::vector<Artifact> artifacts;
+  std::set<fs::path> paths;
+  for (const auto& [model, recipe] : outputs) {
+    const fs::path path = output_path(options, recipe);
+    if (!paths.insert(path).second) throw Error(path, "two outputs would have this name", "Give each type once");
+    std::ranges::move(lay_out(source, make_plan(model, recipe, container_of(path)), path, options.packaging),
+                      std::back_inserter(artifacts));
+  }
+  return artifacts;
+}
+
 }  // namespace
 
 Conversion plan_conversion(const Checkpoint& source, const Model& model, const ConvertOptions& options) {
-  Conversion conversion{.estimated = options.packaging.compress ||
-                                     (model.settings.tied_head && model.find(Role::Head) != nullptr)};
-  std::set<fs::path> paths;
-  for (const Recipe& recipe : options.recipes) {
-    const fs::path path = output_path(options, recipe);
-    if (!paths.insert(path).second) throw Error(path, "two outputs would have this name", "Give each type once");
-    const Plan plan = make_plan(model, recipe, container_of(path));
-    std::ranges::move(lay_out(source, plan, path, options.packaging), std::back_inserter(conversion.artifacts));
-  }
+  std::vector<CalibratedOutput> outputs;
+  for (const Recipe& recipe : options.recipes) outputs.push_back({model, recipe});
+  Conversion conversion{lay_out_all(source, outputs, options),
+                        options.packaging.compress || options.calibration ||
+                            (model.settings.tied_head && model.find(Role::Head) != nullptr)};
+  if (!options.calibration) return conversion;
+  if (options.packaging.part)
+    throw Error("--part", "each part would be calibrated apart", "Calibrate once, with --split-size alone");
+  for (const CalibrationTarget& target : targets_of(source, options)) require_calibratable(model, target, *options.calibration);
   return conversion;
 }
 
@@ -134,21 +159,37 @@ Converted convert(const Checkpoint& source, Model model, const ConvertOptions& o
   drop_redundant_head(model);
   Converted result{plan_conversion(source, model, options).artifacts};
   const std::vector<Artifact>& artifacts = result.artifacts;
-  for (const Artifact& artifact : artifacts) check_destination(artifact, source, options.replace);
-  check_free_space(artifacts);
+  const auto check_outputs = [&](int copies) {
+    for (const Artifact& artifact : artifacts) check_destination(artifact, source, options.replace);
+    check_free_space(artifacts, copies);
+  };
+  check_outputs(options.calibration ? 2 : 1);
+  const std::optional<Activities> imatrix = options.imatrix ? std::optional(read_imatrix(options.imatrix, model)) : std::nullopt;
   if (options.verify && options.packaging.part)
     throw Error("--verify", "one part of a split model cannot be run", "Use `lfmtool verify` once all parts are there");
+  if (source.bundle && options.calibration) require_checksums(*source.bundle, available_cpus(), progress);
+  // Both read the weights several times.
+  if (source.location.remote && (options.calibration || options.verify)) model = resident(std::move(model), progress);
   std::optional<Verifier> verifier;
   if (options.verify) verifier.emplace(source, model, VerifyOptions{.threads = options.threads, .progress = progress});
   const int threads =
       options.threads > 0 ? options.threads : std::max(available_cpus(), source.location.remote ? kRemoteThreads : 1);
 
+  std::optional<OutputFile> spill;
+  if (options.calibration) {
+    spill.emplace(artifacts.front().path.string() + ".rounded");
+    const std::vector<CalibratedOutput> outputs = calibrate(source, model, targets_of(source, options), *options.calibration,
+        imatrix ? &*imatrix : nullptr, *spill, options.threads, progress, result.calibration.emplace());
+    result.artifacts = lay_out_all(source, outputs, options);
+    check_outputs(1);
+  }
+
   using Staging = OutputFile::Staging;
-  const std::string identity = resumable_identity(source);
+  const std::string identity = options.calibration || imatrix ? "" : resumable_identity(source);
   const Journal journal(artifacts, identity);
   const std::optional<Journal::State> earlier = identity.empty() ? std::nullopt : journal.load();
   result.resumed = earlier.has_value();
-  if (source.bundle && !earlier) require_checksums(*source.bundle, threads, progress);
+  if (source.bundle && !earlier && !options.calibration) require_checksums(*source.bundle, threads, progress);
   std::deque<Sink> sinks;
   const auto keep_partials = [&](bool keep) {
     for (Sink& sink : sinks) sink.keep_partial(keep);
@@ -161,7 +202,7 @@ Converted convert(const Checkpoint& source, Model model, const ConvertOptions& o
   keep_partials(result.resumed);
 
   try {
-    Stream(artifacts).run(sinks, earlier ? earlier->chunks : 0, threads, progress, [&](int64_t chunks) {
+    Stream(artifacts, !options.calibration, imatrix ? &*imatrix : nullptr).run(sinks, earlier ? earlier->chunks : 0, threads, progress, [&](int64_t chunks) {
       if (identity.empty()) return;
       journal.save(chunks, sinks);
       keep_partials(true);

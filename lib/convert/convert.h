@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "lib/convert/artifact.h"
+#include "lib/convert/calibration.h"
 #include "lib/support/progress.h"
 #include "lib/verify/report.h"
 
@@ -18,12 +19,15 @@ struct ConvertOptions {
   bool replace = false;
   bool verify = false;  ///< Outputs get their names only if they all pass against the source.
   int threads = 0;
+  std::optional<CalibrationOptions> calibration;
+  SourcePtr imatrix;  ///< One of llama.cpp's, or null.
 };
 
 /// Everything that a conversion will write.
 struct Conversion {
   std::vector<Artifact> artifacts;
-  /// Sizes may still shrink: values decide how well a bundle compresses, and whether a stored head is needed.
+  /// Sizes may still shrink: values decide how well a bundle compresses, whether a stored head is needed, and
+  /// which types calibration chooses.
   bool estimated = false;
 };
 
@@ -34,6 +38,7 @@ struct Converted {
   std::vector<Artifact> artifacts;
   std::vector<uint64_t> bytes;  ///< Of each artifact, as written.
   bool resumed = false;
+  std::optional<CalibrationReport> calibration;
   std::vector<Verification> verifications;
   bool rejected = false;  ///< An output failed verification, so none was kept.
 };

@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "formats/tensor.h"
-#include "lib/model/roles.h"
+#include "lib/calibrate/activity.h"
 
 namespace lfm {
 
@@ -13,5 +13,8 @@ namespace lfm {
 ///
 /// `rows` are some of `tensor`'s, as stored. One value for each column, or none for a role that shows no such pattern.
 std::vector<float> guess_importance(Role role, const Tensor& tensor, Bytes rows);
+
+/// For the rows of `weight` from `first_row` on, which are one expert's. Empty if `imatrix` says nothing of them.
+std::vector<float> measured_importance(const Activities& imatrix, const Weight& weight, int64_t first_row);
 
 }  // namespace lfm

@@ -40,13 +40,13 @@ struct Stream::Buffers {
   alignas(64) float values[kPieceValues];
 };
 
-Stream::Stream(std::span<const Artifact> artifacts) {
-  std::map<std::tuple<int, Role, size_t, std::string_view>, std::vector<Target>> targets;
+Stream::Stream(std::span<const Artifact> artifacts, bool one_model, const Activities* imatrix) : imatrix_(imatrix) {
+ std::map<std::tuple<int, Role, size_t, std::string_view, size_t>, std::vector<Target>> targets;
   for (size_t artifact = 0; artifact < artifacts.size(); ++artifact) {
     for (size_t tensor = 0; tensor < artifacts[artifact].tensors.size(); ++tensor) {
       const PlannedTensor& planned = artifacts[artifact].tensors[tensor];
       const std::string& name = planned.source.tensor.name;  // By length first, which puts experts in their order.
-      targets[{planned.source.layer, planned.source.role, name.size(), name}].push_back({artifact, tensor, &planned});
+      targets[{planned.source.layer, planned.source.role, name.size(), name, one_model ? 0 : artifact}].push_back({artifact, tensor, &planned});
     }
   }
   for (auto& [key, list] : targets) {
@@ -80,8 +80,11 @@ void Stream::convert(int64_t index, std::deque<Sink>& sinks, Buffers& buffers) c
     return !target.planned->is_copied() && is_searched(target.planned->encoding);
   };
   std::vector<float> importance;
-  if (std::ranges::any_of(targets, searches))
-    importance = guess_importance(targets.front().planned->source.role, tensor, stored);
+  if (std::ranges::any_of(targets, searches)) {
+    const Weight& weight = targets.front().planned->source;
+    if (imatrix_ != nullptr) importance = measured_importance(*imatrix_, weight, chunk.first_row);
+    if (importance.empty()) importance = guess_importance(weight.role, tensor, stored);
+  }
   // Repeated, so that a piece may start at any column.
   const size_t columns = importance.size();
   if (columns > 0) importance.resize(columns + kPieceValues);

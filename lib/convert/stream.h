@@ -5,6 +5,7 @@
 #include <functional>
 #include <vector>
 
+#include "lib/calibrate/activity.h"
 #include "lib/convert/sink.h"
 #include "lib/support/progress.h"
 
@@ -17,8 +18,9 @@ struct BadValue : Error {
 
 class Stream {
  public:
-  /// Each tensor is read once, however many of `artifacts` hold it.
-  explicit Stream(std::span<const Artifact> artifacts);
+  /// Each tensor is read once, however many of `artifacts` hold it, unless they come from different models.
+  /// `imatrix` may be null.
+  Stream(std::span<const Artifact> artifacts, bool one_model, const Activities* imatrix);
 
   /// Converts the chunks from `first_chunk` on into `sinks`, one for each artifact. Now and then it calls `reached`
   /// with a count of leading chunks that are all written.
@@ -40,6 +42,7 @@ class Stream {
   uint64_t bytes_of(const Chunk& chunk) const { return chunk.rows * tensor_of(chunk).row_bytes(); }
   void convert(int64_t index, std::deque<Sink>& sinks, Buffers& buffers) const;
 
+  const Activities* imatrix_;
   std::vector<std::vector<Target>> sources_;
   std::vector<Chunk> chunks_;
 };

@@ -46,21 +46,36 @@ Model with_pairs(Model model, bool adjacent) {
   return model;
 }
 
+Model with_routed_scale_folded(Model model) {
+  const float scale = std::exchange(model.settings.routed_scale, 1);
+  for (Weight& weight : model.weights) {
+    if (weight.role != Role::ExpertDown || scale == 1) continue;
+    weight.tensor = transform(weight.tensor, [scale](int64_t, std::span<float> values) {
+      for (float& value : values) value *= scale;
+    });
+  }
+  return model;
+}
+
+Model with_own_head(Model model) {
+  if (model.find(Role::Head) != nullptr) return model;
+  Weight head = *std::ranges::find(model.weights, Role::Embedding, &Weight::role);
+  head.role = Role::Head;
+  model.weights.insert(model.weights.begin() + 1, head);
+  model.settings.tied_head = false;
+  return model;
+}
+
 Model in_gguf_form(Model model) {
   require_llama_cpp_support(model);
   const Family& family = *model.family;
-  model = with_pairs(std::move(model), family.gguf_pairs_adjacent);
+  model = with_pairs(with_routed_scale_folded(std::move(model)), family.gguf_pairs_adjacent);
   Settings& settings = model.settings;
   std::vector<Weight> weights;
   if (settings.rope_scaling.kind == RopeScaling::Kind::Llama3) {
     weights.push_back({Role::RopeDivisors, kNoLayer, constant(kRopeDivisorsName, rope_divisors(settings))});
   }
   for (Weight& weight : model.weights) {
-    if (weight.role == Role::ExpertDown && settings.routed_scale != 1) {
-      weight.tensor = transform(weight.tensor, [scale = settings.routed_scale](int64_t, std::span<float> values) {
-        for (float& value : values) value *= scale;
-      });
-    }
     weight.tensor.name = family.gguf_name(weight.role, weight.layer);
     weights.push_back(weight);
     if (weight.role == Role::ExpertDown && family.gguf_leading_dense && !settings.expert_bias) {
@@ -70,7 +85,6 @@ Model in_gguf_form(Model model) {
     }
   }
   model.weights = std::move(weights);
-  settings.routed_scale = 1;
   settings.expert_bias = family.gguf_leading_dense;
   return model;
 }
@@ -90,7 +104,7 @@ Model in_checkpoint_form(Model model) {
           is_expert(weight.role) ? slice_rows(weight.tensor, expert * shape[1], {shape[1], shape[2]}) : weight.tensor;
       if (weight.role == Role::ConvTaps) tensor.shape = {shape[0], 1, shape[1]};
       tensor.name = family.checkpoint_name(weight.role, weight.layer, expert);
-      weights.push_back({weight.role, weight.layer, std::move(tensor), weight.stored});
+      weights.push_back({weight.role, weight.layer, std::move(tensor), weight.stored, expert});
     }
   }
   model.weights = std::move(weights);

@@ -15,6 +15,12 @@ Model in_checkpoint_form(Model model);
 /// With Q and K in the given rotary layout.
 Model with_pairs(Model model, bool adjacent);
 
+/// With the experts' common factor multiplied into their last matrices.
+Model with_routed_scale_folded(Model model);
+
+/// With a copy of a tied embedding as the head.
+Model with_own_head(Model model);
+
 /// Drops a stored head that is declared tied and does equal the embedding. This one reads both.
 void drop_redundant_head(Model& model);
 

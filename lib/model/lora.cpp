@@ -315,6 +315,10 @@ void adopt_tokenizer(const FileSet& files, Checkpoint& source, const Model& mode
 }  // namespace
 
 void merge_lora(const Location& adapter, Checkpoint& source, Model& model) {
+  if (!model.calibration.empty()) {
+    throw Error(model.where, "it is calibrated, so its channels have other scales than the adapter was trained on",
+                "Merge the adapter into the original weights, with --lora and --calibrate together");
+  }
   const FileSet& files = *adapter.files;
   for (const char* name : {kConfigName, kWeightsName}) {
     if (files.contains(name)) continue;

@@ -10,6 +10,7 @@
 #include "lib/model/binding.h"
 #include "lib/model/config.h"
 #include "lib/model/gguf_settings.h"
+#include "lib/model/rescale.h"
 
 namespace lfm {
 namespace {
@@ -84,6 +85,7 @@ std::optional<Model> describe_model(const Checkpoint& checkpoint, Findings& find
     }
     check_ranges(model);
     bind_weights(checkpoint, config, model, own);
+    model.calibration = without_bom((checkpoint.container == Container::Gguf ? checkpoint.metadata.string(kCalibrationKey) : checkpoint.asset(kCalibrationAsset)).value_or(""));
   });
   findings.all.insert(findings.all.end(), own.all.begin(), own.all.end());
   return own.first_error() ? std::nullopt : std::optional(std::move(model));

@@ -18,6 +18,8 @@ struct Weight {
   Tensor tensor;
   /// The type in the file. `tensor` is float32 instead where its values are computed from the stored ones.
   Type stored = tensor.type;
+  /// Where experts stand apart, which one this is.
+  int64_t expert = 0;
 };
 
 struct Model {
@@ -29,6 +31,8 @@ struct Model {
   std::vector<Weight> weights;
   /// The rows of Q and K put each rotary pair side by side, not half a head apart.
   bool pairs_adjacent = false;
+  /// Empty unless the weights were calibrated: see rescale.h.
+  std::string calibration;
 
   const Tensor* find(Role role, int layer = kNoLayer) const;
   const Tensor& head() const { return *find(find(Role::Head) ? Role::Head : Role::Embedding); }

@@ -80,6 +80,32 @@ std::vector<Role> roles_of(LayerKind kind, const Settings& settings) {
   return roles;
 }
 
+Input input_of(Role role) {
+  switch (role) {
+    case Role::Query:
+    case Role::Key:
+    case Role::Value:
+    case Role::ConvIn:
+      return Input::MixerNorm;
+    case Role::AttentionOut:
+    case Role::ConvOut:
+      return Input::MixerInner;
+    case Role::Gate:
+    case Role::Up:
+    case Role::Router:
+    case Role::ExpertGate:
+    case Role::ExpertUp:
+      return Input::FeedForwardNorm;
+    case Role::Down:
+    case Role::ExpertDown:
+      return Input::FeedForwardInner;
+    case Role::Head:
+      return Input::FinalNorm;
+    default:
+      return Input::None;
+  }
+}
+
 bool is_quantizable(Role role) {
   return dimensions_of(role).size() > 1 && role != Role::Router && role != Role::ConvTaps;
 }

@@ -41,6 +41,11 @@ std::vector<Role> roles_of(LayerKind kind, const Settings& settings);
 
 constexpr bool is_expert(Role role) { return role >= Role::ExpertGate; }
 
+/// What a matrix multiplies. Nothing but the matrices that name a norm here may read that norm's result, since
+/// calibration moves factors between them.
+enum class Input : uint8_t { None, MixerNorm, MixerInner, FeedForwardNorm, FeedForwardInner, FinalNorm };
+Input input_of(Role role);
+
 /// Whether the role is a large matrix. All else is small and sensitive, and stays float32 in a GGUF.
 bool is_quantizable(Role role);
 

@@ -158,12 +158,7 @@ int64_t Plan::parameters() const {
 }
 
 Plan make_plan(Model model, const Recipe& recipe, Container container) {
-  if (recipe.own_head && model.find(Role::Head) == nullptr) {
-    Weight head = model.weights.front();
-    head.role = Role::Head;
-    model.weights.insert(model.weights.begin() + 1, head);
-    model.settings.tied_head = false;
-  }
+  if (recipe.own_head) model = with_own_head(std::move(model));
   model = container == Container::Gguf ? in_gguf_form(std::move(model)) : in_checkpoint_form(std::move(model));
   const std::vector<const Rule*> rules = choose_rules(model, recipe);
   Plan plan{recipe, container};

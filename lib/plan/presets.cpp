@@ -72,7 +72,9 @@ std::vector<std::string> preset_names() {
 Recipe preset(std::string_view name) {
   for (const Preset& entry : make_presets()) {
     if (entry.name == lowercase(name)) {
-      return parse_recipe(entry.text, "preset " + entry.name);
+      Recipe recipe = parse_recipe(entry.text, "preset " + entry.name);
+ recipe.is_preset = true;
+ return recipe;
     }
   }
   throw Error(std::string(name), "there is no such type",

@@ -41,6 +41,7 @@ struct Recipe {
   std::string name, where, text;
   std::optional<uint32_t> file_type;  ///< GGUF's label for the mix.
   bool own_head = false;              ///< A tied model gets a separate copy of its embedding as the head.
+  bool is_preset = false;
   /// The last rule that applies wins. The first applies to everything.
   std::vector<Rule> rules;
 };

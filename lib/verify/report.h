@@ -19,6 +19,7 @@ struct Stage {
   std::string summary;
   bool ran = false;
   std::vector<std::string> failures, warnings;
+  double seconds = 0;
 
   Status status() const { return !failures.empty() ? Status::Failed : ran ? Status::Passed : Status::Skipped; }
 };

@@ -2,6 +2,8 @@
 
 #include <unistd.h>
 
+#include <algorithm>
+
 #include "lib/check/chunks.h"
 
 namespace lfm {
@@ -14,7 +16,8 @@ bool fits_in_memory(const Model& model, double share) {
 
 Model resident(Model model, const Progress& progress) {
   constexpr int kReadsInFlight = 16;
-  if (!fits_in_memory(model, 1.0 / 3)) return model;
+  const auto is_held = [](const Weight& weight) { return !weight.tensor.mapped().empty(); };
+  if (!fits_in_memory(model, 1.0 / 3) || std::ranges::all_of(model.weights, is_held)) return model;
   std::vector<Tensor> tensors;
   std::vector<std::string> contents;
   for (const Weight& weight : model.weights) {

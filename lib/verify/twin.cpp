@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "lib/model/forms.h"
+#include "lib/model/rescale.h"
 #include "quant/codec.h"
 
 namespace lfm {
@@ -51,7 +52,7 @@ Model arranged_like(Model source, const Model& file, bool as_gguf) {
   std::erase_if(source.weights, [](const Weight& weight) { return weight.role == Role::RopeDivisors; });
   if (file.find(Role::Head) != nullptr && source.find(Role::Head) == nullptr)
     source.weights.insert(source.weights.begin(), Weight{Role::Head, kNoLayer, source.head()});
-  return source;
+  return with_calibration(std::move(source), file.calibration);
 }
 
 Model rounded(Model model, const std::function<Type(const Weight&)>& type_of) {

@@ -10,7 +10,7 @@ namespace lfm {
 /// `type` if there is an encoder for it, and otherwise one that loses no less.
 Type encodable_like(Type type);
 
-/// `source` with the row order and folded settings of `file`, and with a head of its own if `file` has one.
+/// `source` with the row order, folded settings and factors of `file`, and with a head of its own if `file` has one.
 Model arranged_like(Model source, const Model& file, bool as_gguf);
 
 /// Views that round each weight as it is read. A weight stays as it is where its rows do not fit the type.

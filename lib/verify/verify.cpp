@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <chrono>
 #include <cmath>
 #include <map>
 #include <nlohmann/json.hpp>
@@ -10,6 +11,7 @@
 #include "lib/model/forms.h"
 #include "lib/run/session.h"
 #include "lib/text/unicode.h"
+#include "lib/text/windows.h"
 #include "lib/verify/probes.h"
 #include "lib/verify/profile.h"
 #include "lib/verify/resident.h"
@@ -28,19 +30,11 @@ constexpr int64_t kSavedWidth = 256, kRecordWidth = 32;
 Corpus make_corpus(const Tokenizer& tokenizer, const Model& model, const VerifyOptions& options) {
   const Vocabulary& vocabulary = tokenizer.vocabulary();
   const int64_t context = std::min(options.context, model.settings.context);
-  const bool wants_bos =
-      vocabulary.bos && (vocabulary.add_bos || vocabulary.chat_template.find("bos_token") != std::string::npos);
   Corpus corpus{.skip = std::min(options.skip, context)};
   int64_t room = options.tokens;
   const auto add = [&](std::vector<TokenId> ids) {
-    if (wants_bos && !ids.empty() && ids.front() != vocabulary.bos) ids.insert(ids.begin(), *vocabulary.bos);
-    for (auto next = ids.begin(); std::min({room, context, ids.end() - next}) > 1;) {
-      const int64_t count = std::min({room, context, ids.end() - next});
-      std::vector<TokenId>& window = corpus.windows.emplace_back(next, next + count);
-      if (wants_bos) window.front() = *vocabulary.bos;  // As llama-perplexity does, so that the windows are the same.
-      next += count;
-      room -= count;
-    }
+    for (std::vector<TokenId>& window : cut_windows(vocabulary, std::move(ids), context, room))
+      room -= std::ssize(corpus.windows.emplace_back(std::move(window)));
   };
   add(tokenizer.encode_plain(unicode::with_unix_newlines(without_bom(options.text ? *options.text : built_in_text()))));
   if (!options.text) {
@@ -115,18 +109,24 @@ class Verifier::Job {
     if (checkpoint.location.remote && file_.model) file_.model = resident(*std::move(file_.model), progress_);
     structure();
     text();
-    tensors();
-    if (file_.model && std::ranges::all_of(checkpoint.tensors, can_run, &Tensor::type)) {
+    timed(result_.tensors, &Job::tensors);
+ if (file_.model && std::ranges::all_of(checkpoint.tensors, can_run, &Tensor::type)) {
       attempt(result_.logits, [&] { program_ = lower(*file_.model, {}, progress_); });
     }
     result_.logits.summary = result_.generation.summary = "the file cannot be run";
-    if (program_ && (reference_ != nullptr || file_.tokenizer)) logits();
-    if (program_ && file_.tokenizer) generation();
+    if (program_ && (reference_ != nullptr || file_.tokenizer)) timed(result_.logits, &Job::logits);
+    if (program_ && file_.tokenizer) timed(result_.generation, &Job::generation);
     return std::move(result_);
   }
 
  private:
   static bool can_run(Type type) { return type != Type::Unknown && (!is_quantized(type) || can_decode(type)); }
+
+  void timed(Stage& stage, void (Job::*work)()) {
+    const auto started = std::chrono::steady_clock::now();
+    (this->*work)();
+    stage.seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - started).count();
+  }
 
   void load_record() {
     std::optional<std::string> record = file_.checkpoint.asset(kRecordAsset);
@@ -166,7 +166,7 @@ class Verifier::Job {
     if (!file_.model) {
       stage.summary = "the file's tensors do not form a model";
     } else if (source_ != nullptr) {
-      result_.tensor_errors = compare_tensors(arranged_source(), *file_.model, pool_, progress_, stage);
+      attempt(stage, [&] { result_.tensor_errors = compare_tensors(arranged_source(), *file_.model, pool_, progress_, stage); });
     } else {
       take_findings(file_.values, stage);
       stage.ran = record_.has_value();

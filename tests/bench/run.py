@@ -5,7 +5,6 @@ python tests/bench/run.py --binary build/lfmtool --llama-bench PATH model.gguf..
 
 import argparse
 import json
-import operator
 import shlex
 import statistics
 import subprocess
@@ -43,7 +42,7 @@ def main() -> None:
     parser.add_argument("--context", type=int, default=1, help="tokens before decoding")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--repeat", type=int, default=3)
-    parser.add_argument("--rounds", type=int, default=1, help="take turns this often, and keep each side's best")
+    parser.add_argument("--rounds", type=int, default=1, help="take turns this often, and keep each side's median")
     parser.add_argument("--device", default="cpu")
     args = parser.parse_args()
     rounds = range(args.rounds)
@@ -53,10 +52,11 @@ def main() -> None:
         for prompt, new in [(length, 0) for length in args.prompts] + [(0, args.new)] * (args.new > 0):
             turns = [(time_ours(args, model, prompt, new), time_peer(args, model, prompt, new)) for _ in rounds]
             test = "decode" if new else "prefill"
-            ours = max((turn[0] for turn in turns), key=operator.itemgetter(f"{test}_tokens_per_second"))
-            rate, peer = ours[f"{test}_tokens_per_second"], max(turn[1] or 0 for turn in turns)
+            rate = statistics.median(ours[f"{test}_tokens_per_second"] for ours, _ in turns)
+            peer = statistics.median(theirs or 0 for _, theirs in turns)
             compared = f"{peer:.1f} | {rate / peer:.2f}x" if peer else " | "
-            share = f"{ours['bandwidth_share']:.0%}" if "bandwidth_share" in ours else ""
+            shares = [ours["bandwidth_share"] for ours, _ in turns if "bandwidth_share" in ours]
+            share = f"{statistics.median(shares):.0%}" if shares else ""
             print(f"| {model.stem} | {test} {prompt or new} | {rate:.1f} | {compared} | {share} |", flush=True)
 
 

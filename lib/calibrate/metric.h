@@ -1,0 +1,38 @@
+// Rounds a matrix so that its outputs, not its weights, change least.
+#pragma once
+
+#include <vector>
+
+#include "lib/calibrate/dense.h"
+#include "quant/feedback.h"
+
+namespace lfm {
+
+/// The cost E H Eᵀ of an error E in a row, where H holds the inputs' second moments. H is kept as U D Uᵀ, with D in
+/// blocks of `kFeedbackColumns` and U upper triangular: U carries errors between blocks, and D within them.
+class Metric {
+ public:
+  /// Plain squared error.
+  explicit Metric(int64_t columns);
+  /// `products` is XᵀX over `tokens` inputs, on and below the diagonal. The fewer those are, the less of it is trusted,
+  /// down to plain squared error for none.
+  Metric(Dense products, int64_t columns, int64_t tokens, ThreadPool& pool);
+
+  /// Rounds `weights` into `bytes`, and returns the cost. `pull` is empty, or RᵀX for outputs that should move by R.
+  double fit(const Dense& weights, Dense pull, Type type, std::span<std::byte> bytes, ThreadPool& pool) const;
+
+ private:
+  struct Block {
+    int64_t first, count;
+    Feedback feedback;
+    Dense root;  ///< D⁻¹ = rootᵀ root
+  };
+
+  /// Turns RᵀX into the change that it asks of each block, given that the blocks before it are final.
+  void solve(Dense& pull, ThreadPool& pool) const;
+
+  std::vector<Block> blocks_;
+  Dense carry_;  ///< Uᵀ, below the diagonal blocks. Empty for plain squared error.
+};
+
+}  // namespace lfm

@@ -1,0 +1,218 @@
+#include "lib/calibrate/refit.h"
+
+#include <algorithm>
+
+#include "lib/calibrate/knob.h"
+#include "lib/calibrate/metric.h"
+#include "lib/calibrate/moments.h"
+#include "lib/calibrate/stage.h"
+#include "lib/run/cpu/rows.h"
+#include "quant/codec.h"
+
+namespace lfm {
+namespace {
+
+constexpr int64_t kChunkRows = 2048;
+
+/// How far each matrix is fitted toward the source's outputs, rather than toward its own on the same inputs.
+#define kReadPull KNOB("PULL1", 0.5)
+#define kWritePull KNOB("PULL2", 0.5)
+
+std::vector<float> difference(std::vector<float> wanted, std::span<const float> found) {
+  cpu::add_scaled(found.data(), -1, std::ssize(wanted), wanted.data());
+  return wanted;
+}
+
+/// The moments of one kind of input, by expert.
+struct Inputs {
+  std::map<int32_t, Moments> moments;
+  /// Whether the misses are those of the inputs, or else of the one matrix's outputs.
+  bool misses_inputs;
+};
+
+/// One output, and the text as its finished layers leave it.
+class Fitter {
+ public:
+  Fitter(const Types& types, std::function<void(const Weight&)> deliver, Compute compute, std::function<void()> tick)
+      : types_(types), deliver_(std::move(deliver)), compute_(compute), pool_(compute.pool), tick_(std::move(tick)) {}
+
+  void start(States embedded) { states_ = std::move(embedded); }
+
+  /// `before` and `after` are the source's states around the step.
+  void fit_step(Model model, int layer, const StepInputs& inputs, const States& before, const States& after) {
+    {
+      const Stage stage(model, layer, compute_);
+      Inputs read{{}, true};
+      const std::vector<Weight> weights = weights_reading(model, layer, inputs.normed);
+      add_normed(stage, inputs.step, before, model.settings.hidden, read.moments[kShared]);
+      if (std::ranges::any_of(weights, is_expert, &Weight::role)) add_routed(stage, inputs, read);
+      fit_all(model, weights, read);
+    }
+    {
+      const Stage stage(model, layer, compute_);
+      Inputs written{{}, false};
+      add_inner(stage, inputs, after, written);
+      fit_all(model, weights_reading(model, layer, inputs.inner), written);
+    }
+    const Stage stage(model, layer, compute_);
+    for (std::vector<float>& state : states_) {
+      tick_();
+      stage.run(inputs.step, state);
+    }
+  }
+
+  void fit_ends(Model model, const Stage& head, const States& last) {
+    std::vector<Weight> heads = {{Role::Head, kNoLayer, model.head()}};
+    const Weight embedding{Role::Embedding, kNoLayer, *model.find(Role::Embedding)};
+    const bool tied = model.find(Role::Head) == nullptr && !types_.contains({kNoLayer, Role::Head});
+    Inputs none{{}, false}, read{{}, !tied};
+    if (tied) heads = {embedding};
+    if (!tied) fit_all(model, {embedding}, none);
+    add_normed(head, 0, last, model.settings.hidden, read.moments[kShared], !tied);
+    fit_all(model, heads, read);
+  }
+
+ private:
+  void add_normed(const Stage& stage, size_t step, const States& wanted, int64_t width, Moments& moments, bool pulls = true) {
+    for (size_t window = 0; window < states_.size(); ++window) {
+      tick_();
+      const std::vector<float> rows = stage.normed(step, states_[window]);
+      moments.add(rows, width, pulls && kReadPull > 0 ? difference(stage.normed(step, wanted[window]), rows) : std::vector<float>(), pool_);
+    }
+  }
+
+  void add_routed(const Stage& stage, const StepInputs& inputs, Inputs& read) {
+    for (std::vector<float> state : states_) {
+      tick_();
+      stage.run(inputs.step, state, [&](Input input, int32_t expert, std::span<const float> rows, int64_t columns) {
+        if (input == inputs.normed && expert != kShared) read.moments[expert].add(rows, columns, {}, pool_);
+      });
+    }
+  }
+
+  /// Runs the step with its first matrices rounded and its last as it was. What that misses is the last one's to mend.
+  void add_inner(const Stage& stage, const StepInputs& inputs, const States& wanted, Inputs& written) {
+    const bool pulls = stage.adds_product(inputs.step) && kWritePull > 0;
+    std::vector<float> kept;
+    for (size_t window = 0; window < states_.size(); ++window) {
+      tick_();
+      std::vector<float> state = states_[window];
+      int64_t width = 0;
+      stage.run(inputs.step, state, [&](Input input, int32_t expert, std::span<const float> rows, int64_t columns) {
+        if (input != inputs.inner) return;
+        if (!pulls) return written.moments[expert].add(rows, columns, {}, pool_);
+        kept.assign(rows.begin(), rows.end());
+        width = columns;
+      });
+      if (pulls) written.moments[kShared].add(kept, width, difference(wanted[window], state), pool_);
+    }
+  }
+
+  /// Puts each of `weights` that has a type into `model`, rounded.
+  void fit_all(Model& model, const std::vector<Weight>& weights, Inputs& inputs) {
+    struct Fitting {
+      Metric metric;
+      Dense misses;
+    };
+    std::map<int32_t, Fitting> fittings;
+    for (Weight weight : weights) {
+      const auto type = types_.find({weight.layer, weight.role});
+      if (type == types_.end()) continue;
+      const Tensor source = weight.tensor;
+      const int64_t columns = source.row_length(), experts = is_expert(weight.role) ? source.shape.front() : 1,
+                    rows = source.rows() / experts;
+      weight.tensor = make_tensor(source, type->second, [&](MutableBytes bytes) {
+        for (int64_t first = 0, count = 0; first < source.rows(); first += count) {
+          tick_();
+          count = std::min(kChunkRows, rows - first % rows);
+          const auto expert = static_cast<int32_t>(is_expert(weight.role) ? first / rows : kShared);
+          if (!fittings.contains(expert)) {
+            Moments::Sums sums = std::move(inputs.moments[expert]).finish(pool_);
+            fittings.emplace(expert, Fitting{{std::move(sums.products), columns, sums.tokens, pool_}, std::move(sums.misses)});
+          }
+          const Fitting& fitting = fittings.at(expert);
+          const Dense values = read_rows(source, first, count, pool_);
+          fitting.metric.fit(values, pull_on(values, first, fitting.misses, inputs.misses_inputs), type->second,
+                             bytes.subspan(bytes_for(type->second, first * columns), bytes_for(type->second, count * columns)), pool_);
+        }
+      });
+      deliver_(weight);
+      replace(model, weight.layer, weight.role, weight.tensor);
+    }
+  }
+
+  Dense pull_on(const Dense& values, int64_t first_row, const Dense& misses, bool of_inputs) const {
+    if (misses.rows == 0) return {};
+    Dense pull(values.rows, values.columns);
+    if (of_inputs) {
+      add_product(pull.view(), values.view(), misses.view().transposed(), {.factor = kReadPull, .rounded = true}, pool_);
+    } else {
+      cpu::add_scaled(misses.row(first_row).data(), kWritePull, std::ssize(pull.values), pull.values.data());
+    }
+    return pull;
+  }
+
+  const Types& types_;
+  std::function<void(const Weight&)> deliver_;
+  Compute compute_;
+  ThreadPool& pool_;
+  std::function<void()> tick_;
+  States states_;
+};
+
+/// The model with a layer's matrices computed once and held in BF16, which runs fastest and is all but exact.
+Model with_layer_held(Model model, int layer, ThreadPool& pool) {
+  for (Weight& weight : std::ranges::equal_range(model.weights, layer, {}, &Weight::layer)) {
+    if (!is_quantizable(weight.role)) continue;
+    const Tensor source = weight.tensor;
+    weight.tensor = make_tensor(source, Type::BF16, [&](MutableBytes bytes) {
+      for (int64_t first = 0; first < source.rows(); first += kChunkRows) {
+        const Dense values = read_rows(source, first, std::min(kChunkRows, source.rows() - first), pool);
+        encode({Type::BF16}, values.values, bytes.subspan(2 * first * values.columns, 2 * values.values.size()));
+      }
+    });
+  }
+  return model;
+}
+
+}  // namespace
+
+Activities refit(const Model& source, const Model& rescaled, const Windows& windows, std::span<const Types> outputs,
+                 const Deliver& deliver, Compute compute, const Progress& progress) {
+  int layer = 0;
+  const auto tick = [&] {
+    if (progress) progress("calibrating", layer, source.settings.layer_count + 1);
+  };
+  States states = embed(source, windows, compute);
+  std::vector<Fitter> fitters;
+  for (size_t i = 0; i < outputs.size(); ++i)
+    fitters.emplace_back(outputs[i], [&deliver, i](const Weight& weight) { deliver(i, weight); }, compute, tick).start(states);
+
+  Activities activities;
+  for (; layer < source.settings.layer_count; ++layer) {
+    const Stage stage(source, layer, compute);
+    const Model held = with_layer_held(rescaled, layer, compute.pool);
+    for (const StepInputs& inputs : kStepInputs) {
+      const States before = states;
+      for (std::vector<float>& state : states) {
+        tick();
+        stage.run(inputs.step, state, [&](Input input, int32_t expert, std::span<const float> rows, int64_t /*columns*/) {
+          for (const Weight& weight : weights_reading(source, layer, input)) {
+            if (is_expert(weight.role) == (expert != kShared))
+              activities.try_emplace({layer, weight.role}, weight).first->second.add(std::max(expert, 0), rows);
+          }
+        });
+      }
+      for (Fitter& fitter : fitters) fitter.fit_step(held, layer, inputs, before, states);
+    }
+  }
+  const Stage source_head(source, kNoLayer, compute);
+  const Weight head_weight = weights_reading(source, kNoLayer, Input::FinalNorm).front();
+  Activity& activity = activities.try_emplace({kNoLayer, head_weight.role}, head_weight).first->second;
+  for (const std::vector<float>& state : states) activity.add(0, source_head.normed(0, state));
+  const Stage head(rescaled, kNoLayer, compute);
+  for (Fitter& fitter : fitters) fitter.fit_ends(rescaled, head, states);
+  return activities;
+}
+
+}  // namespace lfm

@@ -1,0 +1,274 @@
+#include "lib/calibrate/survey.h"
+
+#include <algorithm>
+#include <cmath>
+#include <cstdio>
+
+#include "lib/calibrate/kernels.h"
+#include "lib/calibrate/knob.h"
+#include "lib/calibrate/metric.h"
+#include "lib/calibrate/moments.h"
+#include "lib/calibrate/scales.h"
+#include "lib/calibrate/stage.h"
+#include "lib/run/cpu/rows.h"
+#include "quant/codec.h"
+
+namespace lfm {
+namespace {
+
+constexpr int64_t kObservedWindows = 28, kObservedTokens = 128;
+/// A matrix is rounded this many rows at a time, and the types are compared on a few.
+constexpr int64_t kChunkRows = 2048, kComparedRows = 32;
+
+/// The source with one matrix rounded.
+struct Probe {
+  WeightKey key;
+  States states;
+  /// For each type, its loss as a share of the probe's.
+  std::vector<TypeOption> shares;
+};
+
+class Surveyor {
+ public:
+  Surveyor(const Model& model, const Windows& windows, const SurveyOptions& options, Compute compute)
+      : model_(model), options_(options), compute_(compute), pool_(compute.pool), junctions_(junctions_of(model)) {
+    Windows observed = spread_over(windows, kObservedWindows);
+    for (std::vector<TokenId>& window : observed) window.resize(std::min(std::ssize(window), kObservedTokens));
+    observed_ = embed(model, observed, compute);
+    if (!options.sensitivities) return;
+    // The probes take the ends of windows, which the rounding has not been fitted to.
+    probe_windows_ = spread_over(windows, KNOB("PW", 3));
+    for (std::vector<TokenId>& window : probe_windows_)
+      window.erase(window.begin() + 1, window.end() - std::min<int64_t>(std::ssize(window) - 1, KNOB("PT", 96) - 1));
+    reference_ = embed(model, probe_windows_, compute);
+    probe_embedding();
+  }
+
+  void add_layer(int layer, const std::function<void()>& tick) {
+    const Stage stage(model_, layer, compute_);
+    for (const StepInputs& inputs : kStepInputs) {
+      Observed observed;
+      for (std::vector<float>& state : observed_) {
+        tick();
+        stage.run(inputs.step, state, [&](Input input, int32_t expert, std::span<const float> rows, int64_t columns) {
+          observe(observed, layer, input, expert, rows, columns);
+        });
+      }
+      for (Probe& probe : probes_) {
+        tick();
+        for (std::vector<float>& state : probe.states) stage.run(inputs.step, state);
+      }
+      for (const Input input : {inputs.normed, inputs.inner}) {
+        study(layer, input, observed, [&](const Weight& weight, Tensor rounded, Probe& probe) {
+          tick();
+          Model changed = model_;
+          replace(changed, layer, weight.role, std::move(rounded));
+          const Stage changed_stage(changed, layer, compute_);
+          for (std::vector<float>& state : probe.states) changed_stage.run(inputs.step, state);
+        });
+      }
+      for (std::vector<float>& state : reference_) stage.run(inputs.step, state);
+    }
+  }
+
+  Survey finish(const std::function<void()>& tick) {
+    const Stage head(model_, kNoLayer, compute_);
+    Observed observed;
+    for (const std::vector<float>& state : observed_)
+      observe(observed, kNoLayer, Input::FinalNorm, kShared, head.normed(0, state), model_.settings.hidden);
+    States right;
+    for (const std::vector<float>& state : reference_) right.push_back(head.logits(state));
+    Survey result;
+    const auto score = [&](const Probe& probe, const Stage& stage) {
+      tick();
+      const double loss = divergence(right, probe.states, stage);
+      if (getenv("DUMP")) std::fprintf(stderr, "%s %.5f %.3f %.3f\n", model_.family->gguf_name(probe.key.second, probe.key.first).c_str(), loss, probe.shares[0].loss, probe.shares[3].loss);
+      std::vector<TypeOption>& list = result.options[probe.key];
+      list.resize(probe.shares.size());
+      for (size_t i = 0; i < list.size(); ++i)
+        list[i] = {probe.shares[i].type, probe.shares[i].bytes, list[i].loss + loss * probe.shares[i].loss};
+    };
+    for (const Probe& probe : probes_) score(probe, head);
+    study(kNoLayer, Input::FinalNorm, observed, [&](const Weight& weight, Tensor rounded, const Probe& probe) {
+      Model changed = model_;
+      replace(changed, kNoLayer, weight.role, std::move(rounded));
+      score(probe, Stage(changed, kNoLayer, compute_));
+    });
+    // In a record, the head's junction stands first.
+    std::ranges::stable_sort(rescalings_, {}, [](const Rescaling& rescaling) { return rescaling.junction.layer; });
+    result.calibration = write_calibration(model_, rescalings_);
+    return result;
+  }
+
+ private:
+  struct Seen {
+    TokenWeigher weigher;
+    Moments moments;
+  };
+  using Observed = std::map<std::pair<Input, int32_t>, Seen>;
+  using StartProbe = std::function<void(const Weight& weight, Tensor rounded, Probe& probe)>;
+
+  void observe(Observed& observed, int layer, Input input, int32_t expert, std::span<const float> rows, int64_t columns) {
+    Seen& seen = observed[{input, expert}];
+    const std::vector<float> weights = seen.weigher.weigh(rows, columns);
+    for (const Weight& weight : weights_reading(model_, layer, input)) {
+      if (is_expert(weight.role) != (expert != kShared)) continue;
+      activities_.try_emplace({layer, weight.role}, weight).first->second.add(std::max(expert, 0), rows, weights);
+    }
+    if (options_.sensitivities) seen.moments.add(rows, columns, {}, pool_);
+  }
+
+  /// Chooses the factors for one kind of input, and starts a probe for each matrix that reads it.
+  void study(int layer, Input input, Observed& observed, const StartProbe& start) {
+    const std::vector<Weight> weights = weights_reading(model_, layer, input);
+    for (const Weight& weight : weights) {
+      const WeightKey key{layer, weight.role};
+      if (options_.imatrix != nullptr && options_.imatrix->contains(key)) activities_[key] = options_.imatrix->at(key);
+    }
+    const size_t earlier = rescalings_.size();
+    for (const Junction& junction : junctions_) {
+      if (junction.layer != layer || junction.input != input) continue;
+      if (auto rescaling = choose_factors(model_, junction, activities_, pool_)) rescalings_.push_back(*std::move(rescaling));
+    }
+    if (!options_.sensitivities) return;
+
+    std::map<int32_t, Metric> metrics;
+    for (const Weight& weight : weights) {
+      const Tensor& tensor = weight.tensor;
+      const int64_t columns = tensor.row_length(), experts = is_expert(weight.role) ? tensor.shape.front() : 1;
+      Probe probe = new_probe(weight, reference_);
+      if (probe.shares.empty()) continue;
+      Tensor rounded = make_tensor(tensor, Type::BF16, [&](MutableBytes bytes) {
+        for (int32_t expert = 0; expert < experts; ++expert) {
+          const std::vector<float> factors = factors_of(weight, expert, std::span(rescalings_).subspan(earlier));
+          const int32_t own = is_expert(weight.role) ? expert : kShared;
+          if (!metrics.contains(own)) metrics.emplace(own, metric_of(observed[{input, own}], factors));
+          const int64_t rows = tensor.rows() / experts;
+          for (int64_t first = expert * rows; first < (expert + 1) * rows; first += kChunkRows) {
+            Dense values = read_rows(tensor, first, std::min(kChunkRows, (expert + 1) * rows - first), pool_);
+            round(values, factors, metrics.at(own), first == expert * rows ? &probe.shares : nullptr);
+            encode({Type::BF16}, values.values, bytes.subspan(2 * first * columns, 2 * values.values.size()));
+          }
+        }
+      });
+      make_relative(probe.shares);
+      start(weight, std::move(rounded), probe);
+      probes_.push_back(std::move(probe));
+    }
+  }
+
+  static Probe new_probe(const Weight& weight, States states) {
+    Probe probe{{weight.layer, weight.role}, std::move(states)};
+    for (const Type type : candidate_types(weight.tensor.row_length()))
+      probe.shares.push_back({type, bytes_for(type, weight.tensor.elements()), 0});
+    return probe;
+  }
+
+  void probe_embedding() {
+    Probe probe = new_probe({Role::Embedding, kNoLayer, *model_.find(Role::Embedding)}, reference_);
+    if (probe.shares.empty()) return;
+    const int64_t width = model_.settings.hidden;
+    for (std::vector<float>& state : probe.states) {
+      Dense rows(ConstView{state.data(), std::ssize(state) / width, width, width});
+      round(rows, std::vector<float>(width, 1), Metric(width), &probe.shares);
+      state = std::move(rows.values);
+    }
+    make_relative(probe.shares);
+    probes_.push_back(std::move(probe));
+  }
+
+  std::vector<float> factors_of(const Weight& weight, int64_t expert, std::span<const Rescaling> rescalings) const {
+    std::vector<float> factors(weight.tensor.row_length(), 1);
+    for (const Rescaling& rescaling : rescalings) {
+      for (int64_t i = 0; i < std::ssize(factors) && rescaling.junction.feeds(weight); ++i)
+        factors[i] = rescaling.factors[rescaling.junction.channel_of(model_.settings, expert, i)];
+    }
+    return factors;
+  }
+
+  Metric metric_of(Seen& seen, std::span<const float> factors) const {
+    Moments::Sums sums = std::move(seen.moments).finish(pool_);
+    std::vector<float> inverses;
+    for (const float factor : factors) inverses.push_back(1 / factor);
+    pool_.for_each(sums.products.rows, [&](int64_t row, int /*thread*/) {
+      multiply_each(sums.products.row(row).first(row + 1), inverses.data(), inverses[row]);
+    });
+    return {std::move(sums.products), std::ssize(factors), sums.tokens, pool_};
+  }
+
+  /// The probes use the second smallest type, with its error enlarged until it stands clear of the runner's own.
+  static constexpr size_t kProbedType = 1;
+
+  static void make_relative(std::vector<TypeOption>& shares) {
+    const double probed = shares[kProbedType].loss * KNOB("GAIN", 2) * KNOB("GAIN", 2);
+    for (TypeOption& share : shares) share.loss = probed > 0 ? share.loss / probed : 0;
+  }
+
+  /// Gives `values` the probe's error, and adds each type's cost on some of the rows to `costs`.
+  void round(Dense& values, std::span<const float> factors, const Metric& metric, std::vector<TypeOption>* costs) const {
+    Dense scaled = values;
+    for (int64_t row = 0; row < scaled.rows; ++row) multiply_each(scaled.row(row), factors.data(), 1);
+    std::vector<std::byte> bytes;
+    const auto fit = [&](const Dense& rows, Type type) {
+      bytes.resize(bytes_for(type, rows.values.size()));
+      return metric.fit(rows, {}, type, bytes, pool_);
+    };
+    if (costs != nullptr) {
+      const int64_t count = std::min(kComparedRows, scaled.rows);
+      const Dense sample(ConstView{scaled.values.data(), count, scaled.columns, scaled.rows / count * scaled.columns});
+      for (TypeOption& option : *costs) option.loss += fit(sample, option.type);
+    }
+    const Type type = candidate_types(values.columns)[kProbedType];
+    fit(scaled, type);
+    decode(type, bytes, scaled.values);
+    std::vector<float> inverses;
+    for (const float factor : factors) inverses.push_back(1 / factor);
+    for (int64_t row = 0; row < scaled.rows; ++row) {
+      multiply_each(scaled.row(row), inverses.data(), KNOB("GAIN", 2));
+      cpu::add_scaled(values.row(row).data(), 1 - KNOB("GAIN", 2), values.columns, scaled.row(row).data());
+    }
+    values = std::move(scaled);
+  }
+
+  double divergence(const States& right, const States& states, const Stage& head) const {
+    const int64_t width = model_.settings.vocabulary;
+    double sum = 0, count = 0;
+    for (size_t window = 0; window < states.size(); ++window) {
+      const std::vector<float> logits = head.logits(states[window]);
+      std::vector<float> each(logits.size() / width);
+      pool_.for_each(std::ssize(each), [&](int64_t row, int /*thread*/) {
+        each[row] = divergence_of_logits(std::span(right[window]).subspan(row * width, width),
+                                         std::span(logits).subspan(row * width, width));
+      });
+      // The first positions have next to no context, unlike almost any that the model will meet.
+      for (size_t row = each.size() / 8; row < each.size(); ++row, ++count) sum += each[row];
+    }
+    return std::max(sum / count, 1e-9);
+  }
+
+  const Model& model_;
+  const SurveyOptions& options_;
+  Compute compute_;
+  ThreadPool& pool_;
+  std::vector<Junction> junctions_;
+  Windows probe_windows_;
+  States observed_, reference_;
+  std::vector<Probe> probes_;
+  Activities activities_;
+  std::vector<Rescaling> rescalings_;
+};
+
+}  // namespace
+
+Survey survey(const Model& model, const Windows& windows, const SurveyOptions& options, Compute compute,
+              const Progress& progress) {
+  Surveyor surveyor(model, windows, options, compute);
+  int layer = 0;
+  const auto tick = [&] {
+    if (progress) progress("surveying", layer, model.settings.layer_count + 1);
+  };
+  for (; layer < model.settings.layer_count; ++layer) surveyor.add_layer(layer, tick);
+  return surveyor.finish(tick);
+}
+
+}  // namespace lfm
