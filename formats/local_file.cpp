@@ -68,15 +68,8 @@ class LocalFile final : public ByteSource {
 class LocalFolder final : public FileSet {
  public:
   explicit LocalFolder(const std::filesystem::path& folder) : name_(folder) {
-    std::error_code error;
-    for (const auto& entry : std::filesystem::directory_iterator(folder.empty() ? "." : folder, error)) {
-      // A dangling link stays in the list: opening it then says what is wrong, where leaving it out would hide it.
-      std::error_code unreadable;
-      if (entry.is_directory(unreadable)) continue;
-      const uint64_t size = entry.file_size(unreadable);
-      files_.push_back({entry.path().filename(), unreadable ? std::nullopt : std::optional(size)});
-    }
-    if (error) throw system_error(name_, "cannot list the folder", error.value());
+    if (const std::error_code error = add_files(folder.empty() ? "." : folder, ""))
+      throw system_error(name_, "cannot list the folder", error.value());
     std::ranges::sort(files_, {}, &FileEntry::path);
   }
 
@@ -87,6 +80,28 @@ class LocalFolder final : public FileSet {
   }
 
  private:
+  /// Other subfolders hold other models, or anything at all.
+  static bool is_part_of_model(const std::string& folder) {
+    return folder == "additional_chat_templates" || folder.ends_with("_Dense") || folder == "tokenizer" ||
+           folder == "tokenizer.json" || folder == "pytorch_model.bin";
+  }
+
+  std::error_code add_files(const std::filesystem::path& folder, const std::string& prefix) {
+    std::error_code error;
+    for (const auto& entry : std::filesystem::directory_iterator(folder, error)) {
+      // A dangling link stays in the list: opening it then says what is wrong, where leaving it out would hide it.
+      std::error_code unreadable;
+      const std::string path = prefix + entry.path().filename().string();
+      if (!entry.is_directory(unreadable)) {
+        const uint64_t size = entry.file_size(unreadable);
+        files_.push_back({path, unreadable ? std::nullopt : std::optional(size)});
+      } else if (prefix.empty() && is_part_of_model(path)) {
+        add_files(entry.path(), path + "/");
+      }
+    }
+    return error;
+  }
+
   std::string name_;
   std::vector<FileEntry> files_;
 };

@@ -3,6 +3,7 @@
 
 #include <iostream>
 #include <nlohmann/json.hpp>
+#include <utility>
 
 #include "formats/output_file.h"
 #include "lib/run/reply.h"
@@ -132,8 +133,9 @@ class Run final : public Command {
     GenerateOptions options{.sampling = sampling_, .max_tokens = max_tokens_, .speculate = !no_speculation_};
     ++sampling_.seed;
     if (!ignore_eos_) options.stop_ids = tokenizer_->vocabulary().stop_ids;
+    bool opens = !raw_ || text.empty();
     options.on_token = [&](TokenId token) {
-      reply.add(tokenizer_->piece(token));
+      reply.add(tokenizer_->piece(token, std::exchange(opens, false)));
       return !guard.interrupted();
     };
     options.progress = [&](std::string_view, uint64_t, uint64_t) {

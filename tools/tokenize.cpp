@@ -1,5 +1,7 @@
 #include <fmt/format.h>
 
+#include <algorithm>
+
 #include "lib/model/model.h"
 #include "lib/text/chat.h"
 #include "lib/text/tokenizer.h"
@@ -8,6 +10,23 @@
 
 namespace lfm::cli {
 namespace {
+
+/// A tokenizer in a file of its own needs no weights beside it.
+Vocabulary vocabulary_at(const Location& location) {
+  const auto is_gguf = [](const FileEntry& file) { return file.path.ends_with(".gguf"); };
+  const auto is_tokenizer = [](const FileEntry& file) {
+    return file.path == "tokenizer.json" || file.path.ends_with("tokenizer.pkl");
+  };
+  const FileSet& files = *location.files;
+  if (location.file.empty() && location.selector.empty() && std::ranges::any_of(files.list(), is_tokenizer) &&
+      std::ranges::none_of(files.list(), is_gguf)) {
+    return vocabulary_from_files(assets_in(location.files), files.name());
+  }
+  Findings findings;
+  const Checkpoint checkpoint = open_checkpoint(location, findings);
+  findings.throw_first_error();
+  return load_vocabulary(checkpoint);
+}
 
 class Tokenize final : public Command {
  public:
@@ -18,7 +37,7 @@ class Tokenize final : public Command {
   }
 
   Outcome run(const Common& common) override {
-    const Tokenizer tokenizer(load_vocabulary(open_checkpoint(model_)));
+    const Tokenizer tokenizer(vocabulary_at(locate(model_)));
     const ChatMessage turn{"user", prompt_ ? *prompt_ : read_standard_input()};
     const std::vector<TokenId> ids =
         chat_ ? tokenizer.encode_plain(render_chat(tokenizer.vocabulary(), std::span(&turn, 1)))

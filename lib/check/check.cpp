@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
+#include "lib/model/causal.h"
+
 namespace lfm {
 namespace {
 
@@ -13,21 +15,7 @@ bool has_tensor(const Checkpoint& checkpoint, std::string_view part) {
                              [&](const Tensor& tensor) { return tensor.name.find(part) != std::string::npos; });
 }
 
-/// Encoders and drafts borrow a chat model's `model_type`, and may even run as one without complaint.
-void check_kind(const Checkpoint& checkpoint, const Json& config, Findings& findings) {
-  const std::string classes =
-      dump_json(config.value("architectures", Json())) + dump_json(config.value("auto_map", Json()));
-  constexpr std::pair<const char*, const char*> kMarks[] = {{"Draft", "a draft for speculative decoding"},
-                                                            {"Eagle", "a draft for speculative decoding"},
-                                                            {"Bidirectional", "an encoder"},
-                                                            {"ForMaskedLM", "an encoder"},
-                                                            {"Classification", "a classifier"}};
-  for (const auto& [mark, kind] : kMarks) {
-    if (classes.find(mark) == std::string::npos) continue;
-    return findings.add("not-a-chat-model", Severity::Error, checkpoint.where,
-                        fmt::format("the config names a {} class, so this is {} and cannot generate text", mark, kind),
-                        "Use it with its own code, or give a causal language model");
-  }
+void check_purpose(const Checkpoint& checkpoint, Findings& findings) {
   if (checkpoint.asset("modules.json") || checkpoint.asset("config_sentence_transformers.json")) {
     findings.add("embedding-model", Severity::Warning, checkpoint.where,
                  "there are sentence-transformers files, so this model is trained to embed text and not to write it",
@@ -76,7 +64,8 @@ void check_config(Checked& checked) {
   Findings& findings = checked.config.findings;
   const bool gguf = checkpoint.container == Container::Gguf, whole = !checked.files.findings.first_error();
   const Json config = json_asset(checkpoint, "config.json");
-  check_kind(checkpoint, config, findings);
+  if (!findings.attempt("not-a-chat-model", [&] { require_causal(checkpoint); })) return;
+  check_purpose(checkpoint, findings);
   if (whole) check_projector(checkpoint, config, findings);
 
   const Json stated = config.value("model_type", Json());

@@ -7,6 +7,7 @@
 #include "formats/ascii.h"
 #include "lib/check/check.h"
 #include "lib/text/chat.h"
+#include "lib/text/sentence_piece.h"
 
 namespace lfm {
 namespace {
@@ -100,6 +101,15 @@ void check_round_trip(Checked& checked, const Tokenizer& tokenizer) {
                                   "Restore the tokenizer's single-byte tokens from the original model");
 }
 
+void check_space_prefix(Checked& checked, const Vocabulary& vocabulary) {
+  const bool otherwise = is_metaspace(vocabulary.spelling) || !vocabulary.added_rules.empty();
+  if (!vocabulary.is_sentence_piece() || !adds_space(vocabulary.spelling) || !otherwise) return;
+  checked.vocabulary.findings.add(
+      "space-prefix", Severity::Note, vocabulary.where,
+      "llama.cpp puts a space before every text and after every special token, and this tokenizer does not always",
+      "Expect other ids from llama.cpp in those places; GGUF has no key for this");
+}
+
 void report_no_template(Checked& checked, const Vocabulary& vocabulary) {
   const std::string name =
       lowercase(checked.checkpoint.location.name + checked.checkpoint.metadata.string("general.name").value_or(""));
@@ -182,6 +192,7 @@ void check_vocabulary(Checked& checked, bool portability) {
   check_special_ids(checked, vocabulary);
   check_special_types(checked, vocabulary);
   check_round_trip(checked, *checked.tokenizer);
+  if (portability) check_space_prefix(checked, vocabulary);
   if (!portability || is_gguf(checked)) return;
   try {
     GgufMetadata unused;

@@ -11,6 +11,7 @@
 #include "lib/model/config.h"
 #include "lib/model/forms.h"
 #include "lib/support/thread_pool.h"
+#include "lib/text/sentence_piece.h"
 #include "quant/codec.h"
 
 namespace lfm {
@@ -181,13 +182,20 @@ void diff_list(const char* what, const std::vector<T>& a, const std::vector<T>& 
 void diff_vocabularies(Vocabulary a, const Vocabulary& b, Difference& out) {
   diff_list("tokens", a.tokens, b.tokens, out);
   if (a.tokens.size() == b.tokens.size()) diff_list("token types", a.types, b.types, out);
-  diff_list("merges", a.merges, b.merges, out);
+  diff_list("merges", comparable_merges(a), comparable_merges(b), out);
   diff_list("split patterns", a.split, b.split, out);
   const auto settings = [](const Vocabulary& of) {
     const auto id = [](std::optional<TokenId> token) { return token ? Json(*token) : Json(); };
-    return Json{{"bos", id(of.bos)},     {"eos", id(of.eos)},       {"pad", id(of.pad)},
-                {"unk", id(of.unk)},     {"stop ids", of.stop_ids}, {"add BOS", of.add_bos},
-                {"add EOS", of.add_eos}, {"NFC", of.nfc},           {"ignore merges", of.ignore_merges}};
+    return Json{{"bos", id(of.bos)},
+                {"eos", id(of.eos)},
+                {"pad", id(of.pad)},
+                {"unk", id(of.unk)},
+                {"stop ids", of.stop_ids},
+                {"add BOS", of.add_bos},
+                {"add EOS", of.add_eos},
+                {"NFC", of.nfc},
+                {"ignore merges", of.ignore_merges},
+                {"spaces", name_of(of.spelling)}};
   };
   for (const KeyChange& change : diff_keys(settings(a), settings(b))) {
     out.tokenizer.push_back(fmt::format("{}: {} -> {}", change.key, change.before, change.after));

@@ -14,7 +14,8 @@ namespace fs = std::filesystem;
 
 bool has_model_extension(std::string_view path) {
   return path.ends_with(".gguf") || path.ends_with(".safetensors") || path.ends_with(".lfm") ||
-         path.ends_with(".json") || path.ends_with(".bin");
+         path.ends_with(".json") || path.ends_with(".bin") || path.ends_with(".pt") || path.ends_with(".pth") ||
+         path.ends_with(".pkl");
 }
 
 std::optional<Location> locate_local(const std::string& source) {

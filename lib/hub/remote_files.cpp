@@ -42,15 +42,23 @@ class WebFolder final : public RemoteFiles {
     std::vector<FileEntry> files;
     std::vector<Prefix> guesses;
     if (file_.empty()) {
-      guesses = {{"model.safetensors", kDefaultPrefix}, {"model.safetensors.index.json", kDefaultPrefix}};
+      guesses = {{"model.safetensors", kDefaultPrefix},
+                 {"model.safetensors.index.json", kDefaultPrefix},
+                 {"pytorch_model.bin", 1},
+                 {"pytorch_model.bin.index.json", 1}};
     } else {
       files.push_back({file_, std::nullopt});
     }
-    if (file_.empty() || file_.ends_with(".safetensors") || file_.ends_with(".json")) {
+    if (file_.empty() || file_.ends_with(".safetensors") || file_.ends_with(".json") || file_.ends_with(".bin") ||
+        file_.ends_with(".pt") || file_.ends_with(".pth")) {
       for (const char* path : {"config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json",
                                "special_tokens_map.json", "chat_template.jinja"}) {
         if (path != file_) guesses.push_back({path, kDefaultPrefix});
       }
+    }
+    if (file_.starts_with("model_") && file_.ends_with(".pt")) {  // nanochat's.
+      guesses.push_back({"meta_" + file_.substr(6, file_.size() - 9) + ".json", kDefaultPrefix});
+      guesses.push_back({"tokenizer.pkl", 1});
     }
     prefetch(guesses);
     for (const Prefix& guess : guesses) {

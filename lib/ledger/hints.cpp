@@ -63,6 +63,12 @@ Hints Hints::of(const Checkpoint& checkpoint) {
 
 bool Hints::empty() const { return values_->empty(); }
 
+bool Hints::gives_embeddings() const {
+  const std::string name = text({"architectures"}, 0).value_or("");
+  return count({"pooling_type"}) > 0 || count({"embedding_length_out"}) > 0 || name == "Lfm2Model" ||
+         name.ends_with("BidirectionalModel");
+}
+
 const Json* Hints::find(const char* key, std::optional<int> layer) const {
   const Json* value = member(values_.get(), key);
   if (value == nullptr || !value->is_array() || !layer) return value;

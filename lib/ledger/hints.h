@@ -31,6 +31,9 @@ class Hints {
   /// `model_type` or `general.architecture`.
   std::string family() const { return text({"model_type", "general.architecture"}).value_or(""); }
 
+  /// The model gives vectors, and so has no head even where the config ties one.
+  bool gives_embeddings() const;
+
   /// Where the value is a list with an entry for each layer, `layer` picks one. Counts lie in [0, 2^31).
   std::optional<int64_t> count(Keys keys, std::optional<int> layer = {}) const;
   std::optional<bool> flag(Keys keys, std::optional<int> layer = {}) const;

@@ -194,6 +194,11 @@ void settle_mixer(std::vector<Item>& items, std::span<const size_t> layer) {
   const auto count = [&](Job job) { return std::ranges::count(layer, job, [&](size_t i) { return items[i].job; }); };
   if (count(Job::Output) != 1) return;  // Two mixers side by side.
   const bool recurrent = count(Job::Decay) > 0;
+  if (!recurrent && count(Job::Taps) > 0 && count(Job::Key) + count(Job::Qkv) + count(Job::Latent) == 0) {
+    for (const size_t i : layer) {  // A convolution under attention's name, as in SLC2.
+      if (items[i].part == Part::Attention) items[i].part = Part::Convolution;
+    }
+  }
   if (!recurrent && count(Job::Input) + count(Job::Taps) > 0) return;
   for (const size_t i : layer) {
     Part& part = items[i].part;
@@ -218,6 +223,7 @@ void settle_head(Inventory& inventory, const Hints& hints) {
   if (embedding == items.end()) {
     if (inventory.incomplete.empty()) inventory.incomplete = "no token embedding was recognised";
   } else if (head == items.end()) {
+    if (hints.gives_embeddings()) return;
     inventory.tied_head = tied.value_or(true);
     if (!inventory.tied_head && inventory.incomplete.empty())
       inventory.incomplete = "the head is neither tied nor stored";

@@ -66,9 +66,9 @@ std::optional<Leaf> known_leaf(std::string_view name) {
     const auto add = [&](Part part, Job job, std::string_view names) {
       for (const std::string_view word : split(names, ' ')) leaves.emplace(word, Leaf{job, part});
     };
-    add(Part::Attention, Job::Query, "q_proj wq query attn_q q_a_proj q_b_proj attn_q_a attn_q_b wq_a wq_b");
-    add(Part::Attention, Job::Key, "k_proj wk key attn_k");
-    add(Part::Attention, Job::Value, "v_proj wv value attn_v");
+    add(Part::Attention, Job::Query, "c_q q_proj wq query attn_q q_a_proj q_b_proj attn_q_a attn_q_b wq_a wq_b");
+    add(Part::Attention, Job::Key, "c_k k_proj wk key attn_k");
+    add(Part::Attention, Job::Value, "c_v v_proj wv value attn_v");
     add(Part::Attention, Job::Qkv, "qkv_proj query_key_value c_attn wqkv w_pack attn_qkv");
     add(Part::Attention, Job::Latent, "kv_a_proj_with_mqa attn_kv_a_mqa wkv_a");
     add(Part::Attention, Job::Stateless, "kv_b_proj attn_kv_b attn_k_b attn_v_b wkv_b attn_gate g_proj");
@@ -118,6 +118,9 @@ Placement outside_layers(Segments path, bool vector) {
     return {Part::Embedding};
   }
   if (mentions(path, {"per_layer_model_proj", "altup", "project_in", "project_out"})) return {Part::Projections};
+  // What follows an embedding model, and what joins a draft to its target.
+  if (mentions(path.first(1), {"_dense", "dense_", "markov_", "confidence_head", "conf_proj"}) || path.front() == "fc")
+    return {Part::Projections};
   return {};
 }
 

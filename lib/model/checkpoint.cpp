@@ -11,13 +11,22 @@
 #include "formats/ascii.h"
 #include "formats/gguf.h"
 #include "formats/limits.h"
+#include "formats/pytorch.h"
 #include "formats/safetensors.h"
+#include "lib/model/nanochat.h"
 
 namespace lfm {
 namespace {
 
-constexpr const char* kSingleFile = "model.safetensors";
-constexpr const char* kIndexFile = "model.safetensors.index.json";
+/// The names under which transformers saves weights, in its order of preference.
+struct WeightNames {
+  std::string stem, extension;
+
+  std::string single() const { return stem + extension; }
+  std::string index() const { return single() + ".index.json"; }
+};
+const WeightNames kSafetensorsNames{"model", ".safetensors"}, kPyTorchNames{"pytorch_model", ".bin"};
+
 constexpr uint64_t kSafetensorsPrefix = 256 << 10;
 constexpr uint64_t kSmallFile = 16 << 20;
 
@@ -67,9 +76,9 @@ std::string pick_gguf(const Location& location) {
   const std::vector<FileEntry> models = gguf_models(location.files->list());
   if (models.empty()) {
     throw Error(location.files->name(),
-                location.selector.empty() ? fmt::format("there is no {}, shard index or GGUF file", kSingleFile)
+                location.selector.empty() ? "there is no model.safetensors, pytorch_model.bin, shard index or GGUF file"
                                           : "there is no GGUF file to pick from",
-                "Give a model that was saved as safetensors or GGUF");
+                "Give a model that was saved in one of these forms, or name its file");
   }
   std::vector<FileEntry> matches;
   std::ranges::copy_if(models, std::back_inserter(matches), [&](const FileEntry& model) {
@@ -145,32 +154,32 @@ void open_gguf(Checkpoint& checkpoint, const std::string& path, Findings& findin
 }
 
 /// As transformers chooses: the single file if there is one, otherwise what the index names.
-std::vector<std::string> safetensors_paths(const FileSet& files, Findings& findings) {
+std::vector<std::string> weight_paths(const FileSet& files, const WeightNames& names, Findings& findings) {
   std::vector<std::string> paths, present;
   for (const FileEntry& file : files.list()) {
-    if (file.path.ends_with(".safetensors") && folder_of(file.path).empty()) present.push_back(file.path);
+    if (file.path.ends_with(names.extension) && folder_of(file.path).empty()) present.push_back(file.path);
   }
   const std::vector<FileSet::Prefix> config(files.contains("config.json") ? 1 : 0, {"config.json", kSmallFile});
-  if (files.contains(kSingleFile)) {
-    paths = {kSingleFile};
+  if (files.contains(names.single())) {
+    paths = {names.single()};
     prefetch(files, paths, config);
-    if (files.contains(kIndexFile)) {
+    if (files.contains(names.index())) {
       findings.add("stale-index", Severity::Warning, files.name(),
-                   fmt::format("{} is ignored, because {} exists", kIndexFile, kSingleFile),
+                   fmt::format("{} is ignored, because {} exists", names.index(), names.single()),
                    "Delete whichever is left from an earlier save");
     }
   } else {
     // The shards' names are a safe guess, which saves the round trip of waiting for the index.
     std::vector<FileSet::Prefix> small = config;
-    small.push_back({kIndexFile, kSmallFile});
+    small.push_back({names.index(), kSmallFile});
     std::ranges::copy_if(present, std::back_inserter(paths),
-                         [](const auto& path) { return path.starts_with("model"); });
+                         [&](const auto& path) { return path.starts_with(names.stem); });
     prefetch(files, paths, small);
-    paths = read_shard_index(*files.open(kIndexFile));
+    paths = read_shard_index(*files.open(names.index()));
     prefetch(files, paths);  // Those that the guess missed.
   }
   for (const std::string& path : present) {
-    if (std::ranges::binary_search(paths, path)) continue;
+    if (std::ranges::binary_search(paths, path) || path == "training_args.bin") continue;
     findings.add("stray-weights", Severity::Note, files.name(), path + " is not part of the model and is ignored",
                  "Delete it if it is a leftover");
   }
@@ -200,19 +209,60 @@ void open_bundle(Checkpoint& checkpoint, Bundle read) {
   };
 }
 
-void open_safetensors(Checkpoint& checkpoint, const std::vector<std::string>& paths, Findings& findings) {
+std::vector<Tensor> read_weights(const SourcePtr& source) {
+  return is_pytorch(*source) ? read_pytorch(source) : read_safetensors(source).tensors;
+}
+
+void open_weights(Checkpoint& checkpoint, const std::vector<std::string>& paths, Findings& findings) {
   const std::shared_ptr<const FileSet> files = checkpoint.location.files;
-  checkpoint.asset = [files, folder = folder_of(checkpoint.location.file)](const std::string& name) {
-    return files->contains(folder + name) ? std::optional(read_all(*files->open(folder + name))) : std::nullopt;
-  };
+  checkpoint.asset = assets_in(files, folder_of(checkpoint.location.file));
   read_parts(*files, paths, findings, [&](size_t /*part*/, const SourcePtr& source) {
+    if (paths.size() > 1 || is_pytorch(*source)) return append(checkpoint, source, read_weights(source));
     SafetensorsFile file = read_safetensors(source);
-    if (paths.size() == 1 && is_bundle(file)) return open_bundle(checkpoint, read_bundle(source, file));
+    if (is_bundle(file)) return open_bundle(checkpoint, read_bundle(source, file));
     append(checkpoint, source, std::move(file.tensors));
   });
+  if (paths.size() == 1) add_nanochat_config(checkpoint, paths.front());
+}
+
+/// sentence-transformers keeps each projection that follows the model in a folder such as "1_Dense".
+void open_projections(Checkpoint& checkpoint, Findings& findings) {
+  const FileSet& files = *checkpoint.location.files;
+  for (const FileEntry& file : files.list()) {
+    const std::string folder = folder_of(file.path), preferred = folder + kSafetensorsNames.single();
+    if (!folder.ends_with("_Dense/") || std::ranges::count(folder, '/') > 1) continue;
+    if (file.path != (files.contains(preferred) ? preferred : folder + kPyTorchNames.single())) continue;
+    read_parts(files, {file.path}, findings, [&](size_t /*part*/, const SourcePtr& source) {
+      std::vector<Tensor> tensors = read_weights(source);
+      for (Tensor& tensor : tensors) tensor.name.insert(0, folder.substr(0, folder.size() - 1) + ".");
+      append(checkpoint, source, std::move(tensors));
+    });
+  }
+}
+
+void open_folder(Checkpoint& checkpoint, Findings& findings) {
+  const FileSet& files = *checkpoint.location.files;
+  if (checkpoint.location.selector.empty()) {
+    for (const WeightNames* names : {&kSafetensorsNames, &kPyTorchNames}) {
+      if (!files.contains(names->single()) && !files.contains(names->index())) continue;
+      open_weights(checkpoint, weight_paths(files, *names, findings), findings);
+      return open_projections(checkpoint, findings);
+    }
+    if (const auto path = pick_nanochat_step(files, findings)) return open_weights(checkpoint, {*path}, findings);
+  }
+  open_gguf(checkpoint, pick_gguf(checkpoint.location), findings);
 }
 
 }  // namespace
+
+Assets assets_in(std::shared_ptr<const FileSet> files, std::string folder) {
+  return [files = std::move(files), folder = std::move(folder)](const std::string& name) -> std::optional<std::string> {
+    for (const std::string& path : nanochat_places(name)) {
+      if (files->contains(folder + path)) return read_all(*files->open(folder + path));
+    }
+    return std::nullopt;
+  };
+}
 
 Json json_asset(const Checkpoint& checkpoint, const std::string& name) {
   return parse_json_object(checkpoint.asset(name).value_or("{}"), checkpoint.where + "/" + name);
@@ -227,20 +277,18 @@ Checkpoint open_checkpoint(const Location& location, Findings& findings) {
   const FileSet& files = *location.files;
   Checkpoint checkpoint{.location = location, .where = files.name()};
   const std::string& file = location.file;
-  if (file.empty() && location.selector.empty() && (files.contains(kSingleFile) || files.contains(kIndexFile))) {
-    open_safetensors(checkpoint, safetensors_paths(files, findings), findings);
-  } else if (file.empty()) {
-    open_gguf(checkpoint, pick_gguf(location), findings);
+  if (file.empty()) {
+    open_folder(checkpoint, findings);
   } else if (file.ends_with(".index.json")) {
     std::vector<std::string> paths = read_shard_index(*files.open(file));
     for (std::string& path : paths) path.insert(0, folder_of(file));
     prefetch(files, paths);
-    open_safetensors(checkpoint, paths, findings);
+    open_weights(checkpoint, paths, findings);
   } else if (file.ends_with(".gguf") || (!file.ends_with(".safetensors") && is_gguf(*files.open(file)))) {
     open_gguf(checkpoint, file, findings);
   } else {
     prefetch(files, {file});
-    open_safetensors(checkpoint, {file}, findings);
+    open_weights(checkpoint, {file}, findings);
   }
   if (checkpoint.weight_files.size() > 1) {
     findings.attempt("duplicate-tensor", [&] { require_unique_names(checkpoint.tensors, checkpoint.where); });

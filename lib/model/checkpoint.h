@@ -14,7 +14,13 @@
 
 namespace lfm {
 
+/// PyTorch archives count as `Safetensors`: both hold transformers' names, with the assets in files beside them.
 enum class Container { Safetensors, Gguf, Bundle };
+
+using Assets = std::function<std::optional<std::string>(const std::string& name)>;
+
+/// The small files of `folder`, which is empty or ends in a slash.
+Assets assets_in(std::shared_ptr<const FileSet> files, std::string folder = {});
 
 struct Checkpoint {
   Location location;
@@ -30,7 +36,7 @@ struct Checkpoint {
   /// Null unless the container is a bundle.
   std::shared_ptr<const Bundle> bundle;
   /// The content of a file beside the weights, such as "config.json". A GGUF has none.
-  std::function<std::optional<std::string>(const std::string& name)> asset;
+  Assets asset;
   /// The name of the adapter that `merge_lora` added, if any.
   std::string adapter;
 };

@@ -8,6 +8,7 @@
 
 #include "formats/limits.h"
 #include "lib/model/binding.h"
+#include "lib/model/causal.h"
 #include "lib/model/config.h"
 #include "lib/model/gguf_settings.h"
 #include "lib/model/rescale.h"
@@ -75,6 +76,7 @@ std::optional<Model> describe_model(const Checkpoint& checkpoint, Findings& find
   Model model{.where = checkpoint.where};
   Findings own;
   own.attempt("settings", [&] {
+    require_causal(checkpoint);
     Json config;
     if (checkpoint.container == Container::Gguf) {
       read_gguf_settings(checkpoint, model, own);

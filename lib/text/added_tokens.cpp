@@ -2,18 +2,26 @@
 
 #include <algorithm>
 
+#include "lib/text/sentence_piece.h"
 #include "lib/text/unicode.h"
 
 namespace lfm {
 
-AddedTokens::AddedTokens(const Vocabulary& vocabulary, bool normalized) {
+std::optional<std::string> normalized(const Vocabulary& vocabulary, std::string_view text) {
+  if (vocabulary.nfc) return unicode::nfc(text);
+  if (!vocabulary.is_sentence_piece() || is_metaspace(vocabulary.spelling)) return std::nullopt;
+  return mark_spaces(text, vocabulary.spelling == Spelling::kPrepend && !text.empty());
+}
+
+AddedTokens::AddedTokens(const Vocabulary& vocabulary, bool after_normalizer) {
   for (TokenId id = 0; id < std::ssize(vocabulary.tokens); ++id) {
     if (!is_added(vocabulary.types[id])) continue;
     const std::string& token = vocabulary.tokens[id];
     const auto found = vocabulary.added_rules.find(id);
     const AddedTokenRules rules = found == vocabulary.added_rules.end() ? AddedTokenRules() : found->second;
-    if (rules.normalized != normalized || token.empty() || unicode::find_invalid(token) != std::string::npos) continue;
-    entries_.push_back({normalized && vocabulary.nfc ? unicode::nfc(token) : token, id, rules});
+    if (rules.normalized != after_normalizer || token.empty() || unicode::find_invalid(token) != std::string::npos)
+      continue;
+    entries_.push_back({after_normalizer ? normalized(vocabulary, token).value_or(token) : token, id, rules});
     first_bytes_.set(static_cast<uint8_t>(entries_.back().text[0]));
   }
   std::ranges::sort(entries_, {}, &Entry::text);

@@ -11,10 +11,13 @@
 
 namespace lfm {
 
+/// `text` after the vocabulary's normalizer, or nothing if it has none.
+std::optional<std::string> normalized(const Vocabulary& vocabulary, std::string_view text);
+
 class AddedTokens {
  public:
   /// Takes the tokens that are looked for after normalization, or those looked for before it.
-  AddedTokens(const Vocabulary& vocabulary, bool normalized);
+  AddedTokens(const Vocabulary& vocabulary, bool after_normalizer);
 
   /// Appends the id of each leftmost, longest match, and calls `encode_gap` for the text between them.
   void encode(std::string_view text, std::vector<TokenId>& ids,

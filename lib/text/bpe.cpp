@@ -4,8 +4,10 @@
 
 #include <algorithm>
 #include <bit>
+#include <utility>
 
 #include "formats/error.h"
+#include "lib/text/sentence_piece.h"
 #include "lib/text/unicode.h"
 
 namespace lfm {
@@ -29,7 +31,12 @@ constexpr auto kByteOfLetter = [] {
   return bytes;
 }();
 
-void spell(std::string_view bytes, std::string& out) {
+uint32_t hash_of(std::string_view text) { return static_cast<uint32_t>(std::hash<std::string_view>()(text)); }
+size_t slots_for(size_t keys) { return std::bit_ceil(keys + keys / 2 + 1); }
+
+}  // namespace
+
+void spell_bytes(std::string_view bytes, std::string& out) {
   out.clear();
   for (const char byte : bytes) {
     const char16_t letter = kLetterOfByte[static_cast<uint8_t>(byte)];
@@ -37,11 +44,6 @@ void spell(std::string_view bytes, std::string& out) {
     out += static_cast<char>(letter >= 0x80 ? 0x80 | (letter & 0x3F) : letter);
   }
 }
-
-uint32_t hash_of(std::string_view text) { return static_cast<uint32_t>(std::hash<std::string_view>()(text)); }
-size_t slots_for(size_t keys) { return std::bit_ceil(keys + keys / 2 + 1); }
-
-}  // namespace
 
 std::string bytes_of_token(std::string_view spelling) {
   std::string bytes;
@@ -70,11 +72,8 @@ Bpe::Bpe(const Vocabulary& vocabulary)
     }
     slot = {hash, id};
   }
+  find_bytes();
   std::string text;
-  for (int byte = 0; byte < 256; ++byte) {
-    spell(std::string(1, static_cast<char>(byte)), text);
-    byte_ids_[byte] = find(text);
-  }
   uint32_t rank = 0;
   for (const std::string_view rule : vocabulary.merges) {
     const size_t space = std::min(rule.find(' '), rule.size());
@@ -84,6 +83,26 @@ Bpe::Bpe(const Vocabulary& vocabulary)
       throw Error(vocabulary.where, fmt::format("the merge \"{}\" needs a token that the vocabulary lacks", rule), fix);
     }
     merges_[merge_slot(slot.left, slot.right)] = slot;
+    if (right.starts_with(kSpaceMark) && !left.ends_with(kSpaceMark)) words_stand_alone_ = false;
+  }
+}
+
+void Bpe::find_bytes() {
+  std::string text;
+  for (int byte = 0; byte < 256; ++byte) {
+    const std::string alone(1, static_cast<char>(byte));
+    if (!vocabulary_.is_sentence_piece()) {
+      spell_bytes(alone, text);
+      byte_ids_[byte] = find(text);
+      continue;
+    }
+    text = fmt::format("<0x{:02X}>", byte);
+    byte_ids_[byte] = find(text);
+    if (byte_ids_[byte] == kNone && (byte >= 0x80 || find(alone) == kNone)) {
+      throw Error(vocabulary_.where,
+                  fmt::format("a SentencePiece vocabulary without the token {} is not supported", text),
+                  "Use a tokenizer that was trained with byte fallback");
+    }
   }
 }
 
@@ -107,28 +126,49 @@ size_t Bpe::merge_slot(TokenId left, TokenId right) const {
 TokenId Bpe::find(std::string_view spelling) const { return tokens_[token_slot(spelling, hash_of(spelling))].id; }
 
 void Bpe::encode(std::string_view piece, Scratch& scratch, std::vector<TokenId>& ids) const {
-  spell(piece, scratch.spelling);
-  const TokenId whole = find(scratch.spelling);
+  for (size_t at = 0; words_stand_alone_ && (at = piece.find(kSpaceMark, at + 1)) != std::string_view::npos;) {
+    if (piece.substr(0, at).ends_with(kSpaceMark)) continue;
+    encode_word(piece.substr(0, at), scratch, ids);
+    piece.remove_prefix(std::exchange(at, 0));
+  }
+  encode_word(piece, scratch, ids);
+}
+
+void Bpe::encode_word(std::string_view word, Scratch& scratch, std::vector<TokenId>& ids) const {
+  const bool byte_level = !vocabulary_.is_sentence_piece();
+  if (byte_level) spell_bytes(word, scratch.spelling);
+  const TokenId whole = find(byte_level ? scratch.spelling : word);
   const bool known = whole != kNone && !is_added(vocabulary_.types[whole]);
   if (known && (vocabulary_.ignore_merges || reachable_[whole].load(std::memory_order_relaxed))) {
     return ids.push_back(whole);
   }
   const size_t before = ids.size();
-  merge(piece, scratch, ids);
+  merge(word, scratch, ids);
   if (known && ids.size() == before + 1 && ids.back() == whole)
     reachable_[whole].store(true, std::memory_order_relaxed);
 }
 
-void Bpe::merge(std::string_view piece, Scratch& scratch, std::vector<TokenId>& ids) const {
+void Bpe::spell_out(std::string_view piece, std::vector<Scratch::Symbol>& symbols) const {
+  symbols.clear();
+  const auto push = [&](TokenId id) {
+    const auto at = static_cast<int32_t>(symbols.size());
+    // Like `tokenizers`, drop a byte that has no token. SmolLM2 lacks a few control characters.
+    if (id != kNone) symbols.push_back({id, at - 1, at + 1});
+    return id != kNone;
+  };
+  const bool by_character = vocabulary_.is_sentence_piece();
+  while (!piece.empty()) {
+    const std::string_view part = by_character ? piece.substr(0, unicode::first(piece).bytes) : piece;
+    piece.remove_prefix(part.size());
+    if (by_character && push(find(part))) continue;
+    for (const char byte : part) push(byte_ids_[static_cast<uint8_t>(byte)]);
+  }
+}
+
+std::optional<uint32_t> Bpe::merge(std::string_view piece, Scratch& scratch, std::vector<TokenId>& ids) const {
   auto& symbols = scratch.symbols;
   auto& queue = scratch.queue;
-  symbols.clear();
-  for (const char byte : piece) {
-    // Like `tokenizers`, drop a byte that has no token. SmolLM2 lacks a few control characters.
-    const TokenId id = byte_ids_[static_cast<uint8_t>(byte)];
-    const auto at = static_cast<int32_t>(symbols.size());
-    if (id != kNone) symbols.push_back({id, at - 1, at + 1});
-  }
+  spell_out(piece, symbols);
   const auto end = static_cast<int32_t>(symbols.size());
   const auto rule_at = [&](int32_t at) -> const MergeSlot* {
     if (at < 0 || symbols[at].id == kNone || symbols[at].next == end) return nullptr;
@@ -144,6 +184,7 @@ void Bpe::merge(std::string_view piece, Scratch& scratch, std::vector<TokenId>& 
     }
   };
   for (int32_t at = 0; at < end; ++at) offer(at);
+  std::optional<uint32_t> last_rank;
   while (!queue.empty()) {
     std::ranges::pop_heap(queue, std::greater());
     const uint64_t entry = queue.back();
@@ -152,6 +193,7 @@ void Bpe::merge(std::string_view piece, Scratch& scratch, std::vector<TokenId>& 
     const MergeSlot* rule = rule_at(at);
     if (rule == nullptr || rule->rank != entry >> 32) continue;
     Scratch::Symbol &left = symbols[at], &right = symbols[left.next];
+    last_rank = rule->rank;
     left.id = rule->result;
     left.next = right.next;
     right.id = kNone;
@@ -160,6 +202,7 @@ void Bpe::merge(std::string_view piece, Scratch& scratch, std::vector<TokenId>& 
     offer(at);
   }
   for (int32_t at = 0; at < end; at = symbols[at].next) ids.push_back(symbols[at].id);
+  return last_rank;
 }
 
 }  // namespace lfm

@@ -8,6 +8,7 @@
 #include "formats/error.h"
 #include "lib/text/added_tokens.h"
 #include "lib/text/bpe.h"
+#include "lib/text/sentence_piece.h"
 #include "lib/text/splitter.h"
 #include "lib/text/unicode.h"
 
@@ -44,13 +45,15 @@ Tokenizer::Tokenizer(Vocabulary vocabulary) {
 const Vocabulary& Tokenizer::vocabulary() const { return tables_->vocabulary; }
 
 std::vector<TokenId> Tokenizer::encode(std::string_view text) const {
-  std::vector<TokenId> ids = encode_plain(text);
+  std::vector<TokenId> ids = encode_text(text, !vocabulary().added_only_in_chats);
   if (vocabulary().add_bos) ids.insert(ids.begin(), *vocabulary().bos);
   if (vocabulary().add_eos) ids.push_back(*vocabulary().eos);
   return ids;
 }
 
-std::vector<TokenId> Tokenizer::encode_plain(std::string_view text) const {
+std::vector<TokenId> Tokenizer::encode_plain(std::string_view text) const { return encode_text(text, true); }
+
+std::vector<TokenId> Tokenizer::encode_text(std::string_view text, bool find_added) const {
   if (const size_t at = unicode::find_invalid(text); at != std::string_view::npos) {
     throw Error("input text", fmt::format("byte {:#04x} at offset {} is not UTF-8", static_cast<uint8_t>(text[at]), at),
                 "Save the text as UTF-8");
@@ -63,22 +66,37 @@ std::vector<TokenId> Tokenizer::encode_plain(std::string_view text) const {
     }
     tables_->bpe.encode(piece, scratch, ids);
   };
-  const Splitter::Visitor split = [&](std::string_view gap) { tables_->splitter.split(gap, encode_piece); };
-  tables_->raw_tokens.encode(text, ids, [&](std::string_view gap) {
-    tables_->normalized_tokens.encode(vocabulary().nfc ? std::string_view(unicode::nfc(gap)) : gap, ids, split);
-  });
+  const Spelling spelling = vocabulary().spelling;
+  const Splitter::Visitor split = [&](std::string_view gap) {
+    if (!is_metaspace(spelling)) return tables_->splitter.split(gap, encode_piece);
+    const bool prefixed =
+        spelling == Spelling::kMetaspaceAlways || (spelling == Spelling::kMetaspaceFirst && ids.empty());
+    const bool has_space = gap.starts_with(' ') || gap.starts_with(kSpaceMark);
+    tables_->splitter.split(mark_spaces(gap, prefixed && !has_space), encode_piece);
+  };
+  const Splitter::Visitor normalize = [&](std::string_view gap) {
+    const std::optional<std::string> changed = normalized(vocabulary(), gap);
+    if (changed) gap = *changed;
+    find_added ? tables_->normalized_tokens.encode(gap, ids, split) : split(gap);
+  };
+  find_added ? tables_->raw_tokens.encode(text, ids, normalize) : normalize(text);
   return ids;
 }
 
-std::string Tokenizer::piece(TokenId id) const {
+std::string Tokenizer::piece(TokenId id, bool opens) const {
   const TokenType type = tables_->type(id);
   if (type == TokenType::kUnused) return {};
-  return is_added(type) ? vocabulary().tokens[id] : bytes_of_token(vocabulary().tokens[id]);
+  const std::string& token = vocabulary().tokens[id];
+  if (!vocabulary().is_sentence_piece()) return is_added(type) ? token : bytes_of_token(token);
+  const std::optional<char> byte = byte_named(token);
+  std::string text = byte ? std::string(1, *byte) : unmark_spaces(token);
+  if (opens && adds_space(vocabulary().spelling) && text.starts_with(' ')) text.erase(0, 1);
+  return text;
 }
 
 std::string Tokenizer::decode(std::span<const TokenId> ids) const {
   std::string text;
-  for (const TokenId id : ids) text += piece(id);
+  for (size_t i = 0; i < ids.size(); ++i) text += piece(ids[i], i == 0);
   return text;
 }
 

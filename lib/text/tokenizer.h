@@ -1,4 +1,4 @@
-// Byte-level BPE, with the ids that the `tokenizers` library gives.
+// BPE, byte-level or SentencePiece's, with the ids that the `tokenizers` library gives.
 #pragma once
 
 #include <memory>
@@ -24,7 +24,8 @@ class Tokenizer {
   std::vector<TokenId> encode_plain(std::string_view text) const;
 
   /// The token's raw bytes, which may be part of a character. Empty for placeholders and ids past the vocabulary.
-  std::string piece(TokenId id) const;
+  /// A token that `opens` a text or an answer loses the space that SentencePiece puts before the first word.
+  std::string piece(TokenId id, bool opens = false) const;
   /// The pieces joined, control tokens included.
   std::string decode(std::span<const TokenId> ids) const;
 
@@ -36,6 +37,8 @@ class Tokenizer {
 
  private:
   struct Tables;
+  std::vector<TokenId> encode_text(std::string_view text, bool find_added) const;
+
   std::shared_ptr<const Tables> tables_;
 };
 

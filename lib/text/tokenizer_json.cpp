@@ -8,6 +8,7 @@
 #include "formats/error.h"
 #include "formats/json.h"
 #include "formats/limits.h"
+#include "lib/text/sentence_piece.h"
 #include "lib/text/splitter.h"
 
 namespace lfm {
@@ -19,7 +20,8 @@ using Array = simdjson::dom::array;
 const char* const kMend = "Mend the file or download it again";
 
 [[noreturn]] void unsupported(const Vocabulary& vocabulary, const std::string& what) {
-  throw Error(vocabulary.where, what + " is not supported", "Use a model with a byte-level BPE tokenizer");
+  throw Error(vocabulary.where, what + " is not supported",
+              "Use a model whose tokenizer is BPE, byte-level or with byte fallback");
 }
 
 /// Null counts as absent.
@@ -51,34 +53,11 @@ std::vector<Element> steps_of(Element root, std::string_view stage, std::string_
   return steps;
 }
 
-void place_token(Vocabulary& vocabulary, int64_t id, std::string_view text, TokenType type) {
-  if (id < 0 || id >= limits::kVocabularyTokens) {
-    throw Error(vocabulary.where, fmt::format("the token \"{}\" has the impossible id {}", text, id), kMend);
-  }
-  if (id >= std::ssize(vocabulary.tokens)) {
-    vocabulary.tokens.resize(id + 1);
-    vocabulary.types.resize(id + 1, TokenType::kUnused);
-  }
-  if (vocabulary.types[id] != TokenType::kUnused && vocabulary.tokens[id] != text) {
-    throw Error(vocabulary.where,
-                fmt::format(R"(the tokens "{}" and "{}" share the id {})", vocabulary.tokens[id], text, id), kMend);
-  }
-  vocabulary.tokens[id] = text;
-  vocabulary.types[id] = type;
-}
-
-void name_placeholders(Vocabulary& vocabulary, size_t from) {
-  for (size_t id = from; id < vocabulary.tokens.size(); ++id) {
-    if (vocabulary.types[id] == TokenType::kUnused) vocabulary.tokens[id] = placeholder_token(static_cast<int64_t>(id));
-  }
-}
-
 void check_model_kind(Element model, const Vocabulary& vocabulary) {
   const std::string_view kind = text_of(model, "type");
   if (kind != "BPE" && !(kind.empty() && member(model, "merges"))) {
     unsupported(vocabulary, fmt::format("the tokenizer kind \"{}\"", kind));
   }
-  if (flag(model, "byte_fallback")) unsupported(vocabulary, "SentencePiece-style BPE (byte_fallback)");
   if (const auto rate = member(model, "dropout"); rate && double(*rate) != 0) unsupported(vocabulary, "BPE dropout");
   for (const char* key : {"continuing_subword_prefix", "end_of_word_suffix"}) {
     if (!text_of(model, key).empty()) unsupported(vocabulary, fmt::format("BPE with {}", key));
@@ -130,8 +109,59 @@ void read_pre_tokenizer(Element root, Vocabulary& vocabulary) {
       unsupported(vocabulary, fmt::format("the pre-tokenizer \"{}\"", type));
     }
   }
-  if (!byte_level) unsupported(vocabulary, "BPE without a ByteLevel pre-tokenizer");
+  if (!byte_level) unsupported(vocabulary, "BPE without a ByteLevel pre-tokenizer or byte_fallback");
   if (vocabulary.split.size() > limits::kSplitPatterns) unsupported(vocabulary, "such a long chain of pre-tokenizers");
+}
+
+Spelling read_space_normalizer(const std::vector<Element>& steps, const Vocabulary& vocabulary) {
+  bool prepends = false, replaces = false;
+  for (const Element step : steps) {
+    const std::string_view type = text_of(step, "type");
+    if (type == "Prepend" && text_of(step, "prepend") == kSpaceMark && !prepends) {
+      prepends = true;
+    } else if (type == "Replace" && text_of(step["pattern"], "String") == " " &&
+               text_of(step, "content") == kSpaceMark) {
+      replaces = true;
+    } else {
+      unsupported(vocabulary, fmt::format("the normalizer \"{}\" in a SentencePiece tokenizer", type));
+    }
+  }
+  if (!replaces) unsupported(vocabulary, "a SentencePiece tokenizer that leaves spaces unmarked");
+  return prepends ? Spelling::kPrepend : Spelling::kReplace;
+}
+
+void read_metaspace(Element step, Vocabulary& vocabulary) {
+  if (text_of(step, "replacement") != kSpaceMark) unsupported(vocabulary, "Metaspace with another replacement");
+  std::string_view scheme = flag(step, "add_prefix_space", true) ? text_of(step, "prepend_scheme") : "never";
+  if (scheme.empty()) scheme = "always";
+  const std::optional<Spelling> spelling = spelling_named(scheme);
+  if (!spelling || !is_metaspace(*spelling)) unsupported(vocabulary, fmt::format("the prepend_scheme \"{}\"", scheme));
+  vocabulary.spelling = *spelling;
+  if (flag(step, "split", true)) vocabulary.split.emplace_back(kMarkedWords);
+}
+
+/// Either the normalizer marks the spaces, as in older files, or a Metaspace pre-tokenizer does.
+void read_space_rules(Element root, Vocabulary& vocabulary) {
+  if (vocabulary.ignore_merges) unsupported(vocabulary, "a SentencePiece tokenizer with ignore_merges");
+  const std::vector<Element> normalizers = steps_of(root, "normalizer", "normalizers");
+  for (const Element step : steps_of(root, "pre_tokenizer", "pretokenizers")) {
+    const std::string_view type = text_of(step, "type");
+    if (type != "Metaspace" || vocabulary.is_sentence_piece())
+      unsupported(vocabulary, fmt::format("the pre-tokenizer \"{}\" in a SentencePiece tokenizer", type));
+    if (!normalizers.empty()) unsupported(vocabulary, "a normalizer before Metaspace");
+    read_metaspace(step, vocabulary);
+  }
+  if (!vocabulary.is_sentence_piece()) vocabulary.spelling = read_space_normalizer(normalizers, vocabulary);
+}
+
+void mark_fallback_tokens(std::string_view unknown, Vocabulary& vocabulary) {
+  for (TokenId id = 0; id < std::ssize(vocabulary.tokens); ++id) {
+    TokenType& type = vocabulary.types[id];
+    if (type == TokenType::kNormal && byte_named(vocabulary.tokens[id])) type = TokenType::kByte;
+    if (type != TokenType::kControl || vocabulary.tokens[id] != unknown) continue;
+    type = TokenType::kUnknown;
+    vocabulary.unk = id;
+  }
 }
 
 void read_post_processor(Element root, Vocabulary& vocabulary) {
@@ -176,6 +206,28 @@ bool looks_like_control(std::string_view text) {
 
 std::string placeholder_token(int64_t id) { return fmt::format("[PAD{}]", id); }
 
+void place_token(Vocabulary& vocabulary, int64_t id, std::string_view text, TokenType type) {
+  if (id < 0 || id >= limits::kVocabularyTokens) {
+    throw Error(vocabulary.where, fmt::format("the token \"{}\" has the impossible id {}", text, id), kMend);
+  }
+  if (id >= std::ssize(vocabulary.tokens)) {
+    vocabulary.tokens.resize(id + 1);
+    vocabulary.types.resize(id + 1, TokenType::kUnused);
+  }
+  if (vocabulary.types[id] != TokenType::kUnused && vocabulary.tokens[id] != text) {
+    throw Error(vocabulary.where,
+                fmt::format(R"(the tokens "{}" and "{}" share the id {})", vocabulary.tokens[id], text, id), kMend);
+  }
+  vocabulary.tokens[id] = text;
+  vocabulary.types[id] = type;
+}
+
+void name_placeholders(Vocabulary& vocabulary, size_t from) {
+  for (size_t id = from; id < vocabulary.tokens.size(); ++id) {
+    if (vocabulary.types[id] == TokenType::kUnused) vocabulary.tokens[id] = placeholder_token(static_cast<int64_t>(id));
+  }
+}
+
 void add_token(Vocabulary& vocabulary, int64_t id, std::string_view text, bool special, const AddedTokenRules& rules) {
   const size_t before = vocabulary.tokens.size();
   place_token(vocabulary, id, text,
@@ -199,10 +251,16 @@ Vocabulary parse_tokenizer_json(std::string_view text, const std::string& where)
     const Element model = root["model"];
     check_model_kind(model, vocabulary);
     read_model(model, vocabulary);
-    section = "normalizer";
-    read_normalizer(root, vocabulary);
-    section = "pre_tokenizer";
-    read_pre_tokenizer(root, vocabulary);
+    // With ByteLevel every byte has a letter, so the flag means nothing there.
+    const auto is_byte_level = [](Element step) { return text_of(step, "type") == "ByteLevel"; };
+    section = "normalizer or pre_tokenizer";
+    if (flag(model, "byte_fallback") &&
+        std::ranges::none_of(steps_of(root, "pre_tokenizer", "pretokenizers"), is_byte_level)) {
+      read_space_rules(root, vocabulary);
+    } else {
+      read_normalizer(root, vocabulary);
+      read_pre_tokenizer(root, vocabulary);
+    }
     section = "added_tokens";
     if (const auto added = member(root, "added_tokens")) {
       for (const Element token : Array(*added)) {
@@ -216,6 +274,7 @@ Vocabulary parse_tokenizer_json(std::string_view text, const std::string& where)
             {flag(token, "lstrip"), flag(token, "rstrip"), flag(token, "single_word"), flag(token, "normalized")});
       }
     }
+    if (vocabulary.is_sentence_piece()) mark_fallback_tokens(text_of(model, "unk_token"), vocabulary);
     section = "post_processor";
     read_post_processor(root, vocabulary);
   } catch (const simdjson::simdjson_error& error) {

@@ -30,8 +30,20 @@ struct AddedTokenRules {
   bool operator==(const AddedTokenRules&) const = default;
 };
 
+/// How tokens spell text. All but the first are SentencePiece's way: characters stand for themselves, "▁" for a space
+/// and "<0x0A>" for a byte of a character without a token. They differ in where a "▁" is put before the text.
+enum class Spelling : uint8_t {
+  kByteLevel,        ///< "Ġthe".
+  kPrepend,          ///< By the normalizer, at the start and after each added token. llama.cpp does the same.
+  kReplace,          ///< Nowhere; the normalizer only replaces spaces.
+  kMetaspaceAlways,  ///< At the start and after each added token, unless a space is there.
+  kMetaspaceFirst,   ///< At the start, unless a space is there.
+  kMetaspaceNever,
+};
+
 struct Vocabulary {
-  /// By id. Normal tokens are spelt in the byte-level alphabet ("Ġthe"). Placeholders at the end are left out.
+  Spelling spelling = Spelling::kByteLevel;
+  /// By id. Placeholders at the end are left out.
   std::vector<std::string> tokens;
   std::vector<TokenType> types;
   /// "left right", in rank order.
@@ -43,6 +55,8 @@ struct Vocabulary {
   /// A piece that is a token already is not built up from merges.
   bool ignore_merges = false;
   bool nfc = false;
+  /// Added tokens are found in rendered chats, but are ordinary text to `Tokenizer::encode`.
+  bool added_only_in_chats = false;
   bool add_bos = false;
   bool add_eos = false;
   std::optional<TokenId> bos, eos, pad, unk;
@@ -58,6 +72,8 @@ struct Vocabulary {
   /// Oddities seen while loading, a sentence each. A correct model has none.
   std::vector<std::string> notes;
 
+  bool is_sentence_piece() const { return spelling != Spelling::kByteLevel; }
+
   /// Leaves `where` and `notes` aside.
   bool operator==(const Vocabulary& other) const;
 };
@@ -72,6 +88,9 @@ Vocabulary vocabulary_from_gguf(const GgufMetadata& metadata);
 /// wrongly.
 void write_vocabulary(const Vocabulary& vocabulary, int64_t embedding_rows, std::string_view architecture,
                       GgufMetadata& metadata);
+
+/// The merges in a form that two containers of one tokenizer agree on. A GGUF keeps only scores for SentencePiece.
+std::vector<std::string> comparable_merges(const Vocabulary& vocabulary);
 
 /// The files from which transformers loads this tokenizer, by name.
 std::map<std::string, std::string> vocabulary_files(const Vocabulary& vocabulary);

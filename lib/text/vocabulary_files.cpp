@@ -2,6 +2,7 @@
 #include <nlohmann/json.hpp>
 
 #include "formats/json.h"
+#include "lib/text/sentence_piece.h"
 #include "lib/text/vocabulary.h"
 
 namespace lfm {
@@ -11,7 +12,35 @@ Json byte_level_step() {
   return {{"type", "ByteLevel"}, {"add_prefix_space", false}, {"trim_offsets", false}, {"use_regex", false}};
 }
 
+Json replace_step(std::string_view from, std::string_view to) {
+  return {{"type", "Replace"}, {"pattern", {{"String", from}}}, {"content", to}};
+}
+
+Json normalizer(const Vocabulary& vocabulary) {
+  if (vocabulary.nfc) return {{"type", "NFC"}};
+  if (!vocabulary.is_sentence_piece() || is_metaspace(vocabulary.spelling)) return nullptr;
+  Json steps = Json::array();
+  if (adds_space(vocabulary.spelling)) steps.push_back({{"type", "Prepend"}, {"prepend", kSpaceMark}});
+  steps.push_back(replace_step(" ", kSpaceMark));
+  return {{"type", "Sequence"}, {"normalizers", steps}};
+}
+
+Json decoder(const Vocabulary& vocabulary) {
+  if (!vocabulary.is_sentence_piece()) return byte_level_step();
+  Json steps = Json::array({replace_step(kSpaceMark, " "), {{"type", "ByteFallback"}}, {{"type", "Fuse"}}});
+  if (adds_space(vocabulary.spelling))
+    steps.push_back({{"type", "Strip"}, {"content", " "}, {"start", 1}, {"stop", 0}});
+  return {{"type", "Sequence"}, {"decoders", steps}};
+}
+
 Json pre_tokenizer(const Vocabulary& vocabulary) {
+  if (is_metaspace(vocabulary.spelling)) {
+    return {{"type", "Metaspace"},
+            {"replacement", kSpaceMark},
+            {"prepend_scheme", name_of(vocabulary.spelling)},
+            {"split", !vocabulary.split.empty()}};
+  }
+  if (vocabulary.is_sentence_piece()) return nullptr;
   Json steps = Json::array();
   for (const std::string& pattern : vocabulary.split) {
     steps.push_back(
@@ -59,14 +88,18 @@ Json tokenizer_json(const Vocabulary& vocabulary) {
                      {"special", vocabulary.types[id] != TokenType::kUserDefined}});
   }
   Json model = {{"type", "BPE"}, {"ignore_merges", vocabulary.ignore_merges}};
+  if (vocabulary.is_sentence_piece()) {
+    model.update({{"byte_fallback", true}, {"fuse_unk", true}});
+    if (vocabulary.unk) model["unk_token"] = vocabulary.tokens.at(*vocabulary.unk);
+  }
   model["vocab"] = std::move(tokens);
   model["merges"] = vocabulary.merges;
   return {{"version", "1.0"},
           {"added_tokens", std::move(added)},
-          {"normalizer", vocabulary.nfc ? Json{{"type", "NFC"}} : Json()},
+          {"normalizer", normalizer(vocabulary)},
           {"pre_tokenizer", pre_tokenizer(vocabulary)},
           {"post_processor", post_processor(vocabulary)},
-          {"decoder", byte_level_step()},
+          {"decoder", decoder(vocabulary)},
           {"model", std::move(model)}};
 }
 

@@ -6,6 +6,7 @@
 
 #include "formats/error.h"
 #include "formats/json.h"
+#include "lib/text/tiktoken.h"
 #include "lib/text/tokenizer_json.h"
 #include "lib/text/unicode.h"
 #include "lib/text/vocabulary.h"
@@ -32,6 +33,7 @@ class Loader {
   Vocabulary load() {
     const auto text = read_("tokenizer.json");
     if (!text) {
+      if (auto pickle = read_("tokenizer.pkl")) return parse_tiktoken_pickle(*std::move(pickle), path("tokenizer.pkl"));
       throw Error(where_, "there is no tokenizer.json",
                   "Copy it from the base model, or save the tokenizer with transformers' save_pretrained");
     }
@@ -181,7 +183,7 @@ class Loader {
     read_end_token("bos", v.add_bos, v.bos);
     read_end_token("eos", v.add_eos, v.eos);
     v.pad = named_id("pad");
-    v.unk = named_id("unk");
+    if (const auto unk = named_id("unk")) v.unk = unk;
     const auto fall_back = [](std::optional<TokenId>& id, const std::vector<TokenId>& listed) {
       if (!id && !listed.empty()) id = listed.front();
     };

@@ -3,9 +3,12 @@
 
 #include <algorithm>
 #include <cctype>
+#include <cmath>
 
 #include "formats/error.h"
 #include "formats/gguf_metadata.h"
+#include "lib/text/ranks.h"
+#include "lib/text/sentence_piece.h"
 #include "lib/text/splitter.h"
 #include "lib/text/tokenizer.h"
 #include "lib/text/tokenizer_json.h"
@@ -19,6 +22,8 @@ const std::string kTemplateNamesKey = "tokenizer.chat_templates";
 // What GGUF has no key for. Each is written only where the standard keys would lose it.
 const std::string kNfcKey = "lfmtool.tokenizer.nfc";
 const std::string kIgnoreMergesKey = "lfmtool.tokenizer.ignore_merges";
+const std::string kMetaspaceKey = "lfmtool.tokenizer.metaspace";
+const std::string kSplitWordsKey = "lfmtool.tokenizer.split_words";
 const std::string kNormalizedKey = "lfmtool.tokenizer.normalized_token_ids";
 const std::string kMoreStopsKey = "lfmtool.tokenizer.more_stop_token_ids";
 
@@ -47,6 +52,8 @@ const std::vector<Scheme>& schemes() {
       {.name = "deepseek-r1-qwen", .split = {kQwen2}, .nfc = true},
       {.name = "qwen35", .split = {kQwen35}, .nfc = true},
       {.name = "gpt-2", .split = {kGpt2}},
+      {.name = "olmo", .split = {kGpt2}, .nfc = true},
+      {.name = "mpt", .split = {kGpt2}, .nfc = true},
       {.name = "smollm", .split = {kEachDigit, kGpt2}},
   };
   return table;
@@ -59,10 +66,7 @@ const Scheme& scheme_named(std::string_view name, const std::string& where) {
               "Use the model's original folder, whose tokenizer.json spells the pattern out");
 }
 
-const Scheme& scheme_for(const Tokenizer& tokenizer, std::string_view architecture) {
-  const Vocabulary& vocabulary = tokenizer.vocabulary();
-  const auto splits_alike = [&](const Scheme& scheme) { return std::ranges::equal(scheme.split, vocabulary.split); };
-  const std::string fix = "Keep this model as safetensors, or give it the tokenizer of its base model";
+void refuse_added_rules(const Vocabulary& vocabulary) {
   for (const auto& [id, rules] : vocabulary.added_rules) {
     if (!rules.lstrip && !rules.rstrip && !rules.single_word) continue;
     throw Error(vocabulary.where,
@@ -70,6 +74,12 @@ const Scheme& scheme_for(const Tokenizer& tokenizer, std::string_view architectu
                             vocabulary.tokens.at(id)),
                 "Turn those off in tokenizer.json, or keep this model as safetensors");
   }
+}
+
+const Scheme& scheme_for(const Tokenizer& tokenizer, std::string_view architecture) {
+  const Vocabulary& vocabulary = tokenizer.vocabulary();
+  const auto splits_alike = [&](const Scheme& scheme) { return std::ranges::equal(scheme.split, vocabulary.split); };
+  const std::string fix = "Keep this model as safetensors, or give it the tokenizer of its base model";
   const auto first = std::ranges::find_if(schemes(), splits_alike);
   if (first == schemes().end()) {
     throw Error(vocabulary.where, "the tokenizer's split pattern matches no GGUF pre-tokenizer that we know", fix);
@@ -106,7 +116,6 @@ void write_tokens(const Vocabulary& vocabulary, int64_t rows, GgufMetadata& meta
   }
   metadata.set(kPrefix + "tokens", GgufArray(std::move(tokens)));
   metadata.set(kPrefix + "token_type", GgufArray(std::move(types)));
-  metadata.set(kPrefix + "merges", GgufArray(vocabulary.merges));
 }
 
 void write_special_ids(const Vocabulary& vocabulary, GgufMetadata& metadata) {
@@ -129,14 +138,35 @@ void write_special_ids(const Vocabulary& vocabulary, GgufMetadata& metadata) {
   metadata.set(kPrefix + "add_eos_token", vocabulary.add_eos);
 }
 
+void write_byte_level(const Vocabulary& vocabulary, int64_t rows, std::string_view architecture,
+                      GgufMetadata& metadata) {
+  const Scheme& scheme = scheme_for(Tokenizer(vocabulary), architecture);
+  metadata.set(kPrefix + "model", std::string("gpt2"));
+  metadata.set(kPrefix + "pre", std::string(scheme.name));
+  write_tokens(vocabulary, rows, metadata);
+  metadata.set(kPrefix + "merges", GgufArray(vocabulary.merges));
+  write_special_ids(vocabulary, metadata);
+  if (vocabulary.nfc != scheme.nfc) metadata.set(kNfcKey, vocabulary.nfc);
+  if (vocabulary.ignore_merges != scheme.ignore_merges) metadata.set(kIgnoreMergesKey, vocabulary.ignore_merges);
+}
+
+void write_sentence_piece(const Vocabulary& vocabulary, int64_t rows, GgufMetadata& metadata) {
+  std::vector<float> scores = scores_from_merges(vocabulary);
+  scores.resize(rows);
+  metadata.set(kPrefix + "model", std::string("llama"));
+  metadata.set(kPrefix + "pre", std::string("default"));
+  write_tokens(vocabulary, rows, metadata);
+  metadata.set(kPrefix + "scores", GgufArray(std::move(scores)));
+  write_special_ids(vocabulary, metadata);
+  metadata.set(kPrefix + "add_space_prefix", adds_space(vocabulary.spelling));
+  if (is_metaspace(vocabulary.spelling)) metadata.set(kMetaspaceKey, std::string(name_of(vocabulary.spelling)));
+  if (!vocabulary.split.empty()) metadata.set(kSplitWordsKey, true);
+}
+
 void read_tokens(const GgufMetadata& metadata, Vocabulary& vocabulary) {
   const auto* tokens = metadata.strings(kPrefix + "tokens");
-  const auto* merges = metadata.strings(kPrefix + "merges");
-  if (tokens == nullptr || merges == nullptr) {
-    throw Error(vocabulary.where, fmt::format("{}{} is missing", kPrefix, tokens ? "merges" : "tokens"), kConvertAgain);
-  }
+  if (tokens == nullptr) throw Error(vocabulary.where, kPrefix + "tokens is missing", kConvertAgain);
   vocabulary.tokens = *tokens;
-  vocabulary.merges = *merges;
   const auto types = metadata.integers(kPrefix + "token_type").value_or(std::vector<int64_t>(tokens->size(), 1));
   if (types.size() != tokens->size()) {
     throw Error(vocabulary.where, fmt::format("there are {} tokens but {} token types", tokens->size(), types.size()),
@@ -162,20 +192,62 @@ void read_special_ids(const GgufMetadata& metadata, Vocabulary& vocabulary) {
     }
     return ids;
   };
-  const auto id_of = [&](const char* role) {
+  const auto id_of = [&](const char* role, std::optional<TokenId> otherwise = std::nullopt) {
+    if (metadata.find(kPrefix + role + "_token_id") == nullptr) return otherwise;
     const auto ids = ids_at(kPrefix + role + "_token_id");
     return ids.empty() ? std::nullopt : std::optional(ids.front());
   };
   const auto add_stop = [&](std::optional<TokenId> id) {
     if (id && std::ranges::count(vocabulary.stop_ids, *id) == 0) vocabulary.stop_ids.push_back(*id);
   };
-  vocabulary.bos = id_of("bos");
-  vocabulary.eos = id_of("eos");
-  vocabulary.unk = id_of("unknown");
+  vocabulary.bos = id_of("bos", vocabulary.bos);
+  vocabulary.eos = id_of("eos", vocabulary.eos);
+  vocabulary.unk = id_of("unknown", vocabulary.unk);
   vocabulary.pad = id_of("padding");
   for (const auto id : {vocabulary.eos, id_of("eot"), id_of("eom")}) add_stop(id);
   for (const TokenId id : ids_at(kMoreStopsKey)) add_stop(id);
   for (const TokenId id : ids_at(kNormalizedKey)) vocabulary.added_rules[id].normalized = true;
+}
+
+void read_byte_level(const GgufMetadata& metadata, Vocabulary& vocabulary) {
+  const auto pre = metadata.string(kPrefix + "pre");
+  if (!pre)
+    throw Error(vocabulary.where, "tokenizer.ggml.pre is missing, so the split pattern is unknown", kConvertAgain);
+  const Scheme& scheme = scheme_named(*pre, vocabulary.where);
+  vocabulary.split.assign(scheme.split.begin(), scheme.split.end());
+  vocabulary.ignore_merges = metadata.boolean(kIgnoreMergesKey).value_or(scheme.ignore_merges);
+  vocabulary.nfc = metadata.boolean(kNfcKey).value_or(scheme.nfc);
+  vocabulary.add_bos = scheme.add_bos;
+  read_tokens(metadata, vocabulary);
+  const auto* merges = metadata.strings(kPrefix + "merges");
+  if (merges == nullptr) throw Error(vocabulary.where, kPrefix + "merges is missing", kConvertAgain);
+  vocabulary.merges = *merges;
+}
+
+void read_sentence_piece(const GgufMetadata& metadata, Vocabulary& vocabulary) {
+  const bool prefix = metadata.boolean(kPrefix + "add_space_prefix").value_or(true);
+  vocabulary.spelling = prefix ? Spelling::kPrepend : Spelling::kReplace;
+  // llama.cpp's key has the last word, since it is the one that people edit.
+  if (const auto own = spelling_named(metadata.string(kMetaspaceKey).value_or("")); own && adds_space(*own) == prefix) {
+    vocabulary.spelling = *own;
+    if (metadata.boolean(kSplitWordsKey).value_or(false)) vocabulary.split.emplace_back(kMarkedWords);
+  }
+  vocabulary.add_bos = true;
+  read_tokens(metadata, vocabulary);
+  const auto* array = std::get_if<GgufArray>(metadata.find(kPrefix + "scores"));
+  const auto* scores = std::get_if<std::vector<float>>(array);
+  if (scores == nullptr || scores->size() != vocabulary.tokens.size() ||
+      std::ranges::any_of(*scores, [](float score) { return std::isnan(score); })) {
+    throw Error(vocabulary.where, kPrefix + "scores does not hold a number for each token", kConvertAgain);
+  }
+  set_merges_from_scores(*scores, vocabulary);
+  // llama.cpp's defaults, where they hit the tokens that they are meant for.
+  const auto usual = [&](TokenId id, std::string_view token) {
+    return id < std::ssize(vocabulary.tokens) && vocabulary.tokens[id] == token ? std::optional(id) : std::nullopt;
+  };
+  vocabulary.unk = usual(0, "<unk>");
+  vocabulary.bos = usual(1, "<s>");
+  vocabulary.eos = usual(2, "</s>");
 }
 
 void drop_padding(Vocabulary& vocabulary) {
@@ -197,22 +269,16 @@ Vocabulary vocabulary_from_gguf(const GgufMetadata& metadata) {
   vocabulary.where = metadata.where();
   const auto kind = metadata.string(kPrefix + "model");
   if (!kind) throw Error(vocabulary.where, "there is no tokenizer (tokenizer.ggml.model is missing)", kConvertAgain);
-  if (*kind != "gpt2") {
-    throw Error(
-        vocabulary.where,
-        fmt::format("the tokenizer kind \"{}\"{} is not supported", *kind, *kind == "llama" ? " (SentencePiece)" : ""),
-        "Use a model with a byte-level BPE tokenizer");
+  if (*kind == "gpt2") {
+    read_byte_level(metadata, vocabulary);
+  } else if (*kind == "llama") {
+    read_sentence_piece(metadata, vocabulary);
+  } else {
+    throw Error(vocabulary.where, fmt::format("the tokenizer kind \"{}\" is not supported", *kind),
+                "Use a model whose tokenizer is BPE, byte-level or with byte fallback");
   }
-  const auto pre = metadata.string(kPrefix + "pre");
-  if (!pre)
-    throw Error(vocabulary.where, "tokenizer.ggml.pre is missing, so the split pattern is unknown", kConvertAgain);
-  const Scheme& scheme = scheme_named(*pre, vocabulary.where);
-  vocabulary.split.assign(scheme.split.begin(), scheme.split.end());
-  vocabulary.ignore_merges = metadata.boolean(kIgnoreMergesKey).value_or(scheme.ignore_merges);
-  vocabulary.nfc = metadata.boolean(kNfcKey).value_or(scheme.nfc);
-  vocabulary.add_bos = metadata.boolean(kPrefix + "add_bos_token").value_or(scheme.add_bos);
+  vocabulary.add_bos = metadata.boolean(kPrefix + "add_bos_token").value_or(vocabulary.add_bos);
   vocabulary.add_eos = metadata.boolean(kPrefix + "add_eos_token").value_or(false);
-  read_tokens(metadata, vocabulary);
   read_special_ids(metadata, vocabulary);
   drop_padding(vocabulary);
   vocabulary.chat_template = metadata.string(kTemplateKey).value_or("");
@@ -232,13 +298,12 @@ void write_vocabulary(const Vocabulary& vocabulary, int64_t embedding_rows, std:
                             vocabulary.tokens.size(), embedding_rows, vocabulary.tokens.back()),
                 "Call resize_token_embeddings before saving the model, or remove the extra tokens");
   }
-  const Scheme& scheme = scheme_for(Tokenizer(vocabulary), architecture);
-  metadata.set(kPrefix + "model", std::string("gpt2"));
-  metadata.set(kPrefix + "pre", std::string(scheme.name));
-  write_tokens(vocabulary, embedding_rows, metadata);
-  write_special_ids(vocabulary, metadata);
-  if (vocabulary.nfc != scheme.nfc) metadata.set(kNfcKey, vocabulary.nfc);
-  if (vocabulary.ignore_merges != scheme.ignore_merges) metadata.set(kIgnoreMergesKey, vocabulary.ignore_merges);
+  refuse_added_rules(vocabulary);
+  if (vocabulary.is_sentence_piece()) {
+    write_sentence_piece(vocabulary, embedding_rows, metadata);
+  } else {
+    write_byte_level(vocabulary, embedding_rows, architecture, metadata);
+  }
   std::vector<TokenId> normalized;
   for (const auto& [id, rules] : vocabulary.added_rules) {
     if (rules.normalized) normalized.push_back(id);

@@ -155,7 +155,7 @@ Json tokenizer_profile(const Tokenizer& tokenizer) {
   profile["probes"] = std::move(probes);
   profile["pieces"] = std::move(pieces);
   profile["added"] = std::move(added);
-  profile["merges"] = vocabulary.merges;
+  profile["merges"] = comparable_merges(vocabulary);
   profile["tokens"] = std::move(tokens);
   return profile;
 }

@@ -34,7 +34,7 @@ Sample generate_sample(Session& session, const Tokenizer& tokenizer, const Promp
   GenerateOptions options{.stop_ids = tokenizer.vocabulary().stop_ids};
   options.on_token = [&](TokenId id) {
     ids.push_back(id);
-    reply.add(tokenizer.piece(id));
+    reply.add(tokenizer.piece(id, chats && ids.size() == 1));
     ++(reply.is_thinking() ? thought : answered);
     return !ends_in_loop(ids) && thought < kThinkingTokens && answered < (chats ? kAnswerTokens : kContinuationTokens);
   };

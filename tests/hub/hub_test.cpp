@@ -311,5 +311,21 @@ TEST_F(Hub, ReadsALongGgufHeaderInOneRequestAndListsTheChoices) {
   }
 }
 
+TEST_F(Hub, OpensPyTorchShardsInARepositoryAndBehindAUrl) {
+  const std::filesystem::path folder = testing::data_path("pytorch/llama");
+  for (const auto& file : std::filesystem::directory_iterator(folder))
+    hub.files[file.path().filename()] = testing::read_file(file);
+  const Checkpoint local = open_checkpoint(folder);
+  for (const std::string& source : {std::string("acme/model"), hub.url() + "/plain/files/"}) {
+    Findings findings;
+    const Checkpoint remote = open_checkpoint(open(source), findings);
+    findings.throw_first_error();
+    EXPECT_EQ(remote.asset("config.json"), local.asset("config.json"));
+    ASSERT_EQ(remote.tensors.size(), 12U);
+    for (size_t i = 0; i < remote.tensors.size(); ++i)
+      EXPECT_EQ(remote.tensors[i].read_floats(), local.tensors[i].read_floats());
+  }
+}
+
 }  // namespace
 }  // namespace lfm

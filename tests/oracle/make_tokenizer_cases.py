@@ -82,7 +82,11 @@ def variants(base: dict[str, Any]) -> dict[str, dict[str, Any]]:
     special = {token: {"id": token, "ids": [i], "tokens": [token]} for i, token in enumerate(("<s>", "</s>"))}
     processor = {"type": "TemplateProcessing", "single": single, "pair": single, "special_tokens": special}
     nfc = {"normalizer": {"type": "NFC"}}
+    # GPT-NeoX adds runs of spaces, the longest first.
+    runs = [{"id": len(base["model"]["vocab"]) + i, "content": " " * (4 - i)} for i in range(3)]
+    neox = base["added_tokens"] + [run | {flag: flag == "normalized" for flag in flags} for run in runs]
     return {name: split(name) for name in PATTERNS} | {
+        "neox": {"pre_tokenizer": byte_level(True), "added_tokens": neox} | nfc,
         "gpt2": {"pre_tokenizer": byte_level(True)},
         "smollm": sequence({"type": "Digits", "individual_digits": True}, byte_level(True)),
         "digit_runs": sequence({"type": "Digits", "individual_digits": False}, byte_level(False)),

@@ -1,4 +1,5 @@
 // Expected ids come from `tokenizers` and expected prompts from transformers: see tests/oracle/make_*_cases.py.
+#include <cmath>
 #include <nlohmann/json.hpp>
 
 #include "formats/gguf_metadata.h"
@@ -104,7 +105,6 @@ TEST(Tokenizer, RefusesTextThatIsNotUtf8) {
 TEST(Tokenizer, RefusesByNameWhatItCannotFollow) {
   const std::pair<const char*, const char*> cases[] = {
       {R"({"model": {"type": "Unigram"}})", "Unigram"},
-      {R"({"model": {"byte_fallback": true}})", "SentencePiece"},
       {R"({"model": {"dropout": 0.1}})", "dropout"},
       {R"({"model": {"merges": ["no such"]}})", "no such"},
       {R"({"model": {"vocab": {"twin": 7}}})", "share the id 7"},
@@ -167,14 +167,10 @@ TEST(VocabularyFiles, WritesFilesThatReadBackTheSame) {
 }
 
 TEST(VocabularyGguf, ChoosesPreFromTheStructure) {
-  const std::pair<const char*, const char*> cases[] = {{"ignore_merges", "llama-bpe"},
-                                                       {"nfc", "qwen2"},
-                                                       {"qwen2", "qwen2"},
-                                                       {"qwen35", "qwen35"},
-                                                       {"gpt2", "gpt-2"},
-                                                       {"smollm", "smollm"},
-                                                       {"llama3", "smaug-bpe"},
-                                                       {"llama3_respelt", "smaug-bpe"}};
+  const std::pair<const char*, const char*> cases[] = {
+      {"ignore_merges", "llama-bpe"}, {"nfc", "qwen2"},        {"qwen2", "qwen2"},
+      {"qwen35", "qwen35"},           {"gpt2", "gpt-2"},       {"neox", "gpt-2"},
+      {"smollm", "smollm"},           {"llama3", "smaug-bpe"}, {"llama3_respelt", "smaug-bpe"}};
   for (const auto& [name, pre] : cases) {
     EXPECT_EQ(pre_of(variant(name), "llama"), pre);
     EXPECT_TRUE(vocabulary_from_gguf(to_gguf(variant(name))) == variant(name)) << name;
@@ -214,14 +210,110 @@ TEST(VocabularyGguf, PadsAndLosesNothing) {
   EXPECT_TRUE(to_gguf(back, "lfm2", 1027).entries() == metadata.entries());
 }
 
+const Json& piece_cases() {
+  static const Json cases = read_json("text/sentence_piece_cases.json");
+  return cases;
+}
+
+Vocabulary piece_variant(const std::string& name, std::string_view patch = "{}") {
+  Json tokenizer = piece_cases()["tokenizer"];
+  tokenizer.merge_patch(piece_cases()["variants"][name]["patch"]);
+  tokenizer.merge_patch(Json::parse(patch));
+  return load({{"tokenizer.json", tokenizer.dump()}, {"tokenizer_config.json", R"({"eos_token": "</s>"})"}});
+}
+
+/// With no more keys than the oldest files have.
+GgufMetadata scored_gguf(std::vector<float> scores) {
+  GgufMetadata metadata("model.gguf");
+  std::vector<int32_t> types(scores.size(), 1);
+  std::fill_n(types.begin(), 259, 6);
+  std::fill_n(types.begin(), 3, 3);
+  metadata.set("tokenizer.ggml.model", std::string("llama"));
+  metadata.set("tokenizer.ggml.tokens",
+               GgufArray(piece_cases()["sentencepiece"]["pieces"].get<std::vector<std::string>>()));
+  metadata.set("tokenizer.ggml.token_type", GgufArray(std::move(types)));
+  metadata.set("tokenizer.ggml.scores", GgufArray(std::move(scores)));
+  return metadata;
+}
+
+TEST(SentencePiece, GivesTheIdsAndTextsOfTokenizersInEveryContainer) {
+  const std::vector<std::string> texts = piece_cases()["texts"];
+  for (const auto& item : piece_cases()["variants"].items()) {
+    const Vocabulary source = piece_variant(item.key());
+    EXPECT_TRUE(load(vocabulary_files(source)) == source) << item.key();
+    std::vector<Vocabulary> forms = {source};
+    if (item.key() != "splitting") {
+      forms.push_back(vocabulary_from_gguf(to_gguf(source, "llama")));
+      forms.push_back(load(vocabulary_files(forms.back())));
+    }
+    for (const Vocabulary& form : forms) {
+      EXPECT_EQ(comparable_merges(form), comparable_merges(source));
+      const Tokenizer tokenizer(form);
+      for (size_t i = 0; i < texts.size(); ++i) {
+        const Ids ids = item.value()["ids"][i];
+        EXPECT_EQ(tokenizer.encode(texts[i]), ids) << item.key() << ": " << texts[i];
+        if (item.key() == "prepend_normalized") continue;  // There `tokenizers` prints a space before an added token.
+        EXPECT_EQ(tokenizer.decode(std::span(ids).subspan(1)), item.value()["decoded"][i]) << item.key();
+      }
+    }
+  }
+}
+
+TEST(SentencePiece, FollowsTheScoresOfAGgufAsSentencepieceDoes) {
+  const Json& own = piece_cases()["sentencepiece"];
+  std::vector<float> scores = own["scores"];
+  const Tokenizer tokenizer(vocabulary_from_gguf(scored_gguf(scores)));
+  const Vocabulary& vocabulary = tokenizer.vocabulary();
+  EXPECT_TRUE(vocabulary.notes.empty() && vocabulary.add_bos && vocabulary.bos == 1 && tokenizer.is_stop(2));
+  for (size_t i = 0; i < own["ids"].size(); ++i) {
+    const std::string text = piece_cases()["texts"][i];
+    if (text.find("s>") != std::string::npos) continue;  // sentencepiece does not look for control tokens.
+    EXPECT_EQ(tokenizer.encode_plain(text), own["ids"][i].get<Ids>()) << text;
+  }
+  EXPECT_EQ(comparable_merges(vocabulary), comparable_merges(piece_variant("prepend")));
+  std::reverse(scores.begin() + 259, scores.end());
+  EXPECT_NE(comparable_merges(vocabulary_from_gguf(scored_gguf(scores))), comparable_merges(vocabulary));
+  EXPECT_EQ(vocabulary_from_gguf(scored_gguf(std::vector(scores.size(), -1000.0F))).notes.size(), 1U);
+  scores.back() = NAN;
+  EXPECT_TRUE(refuses([&] { vocabulary_from_gguf(scored_gguf(scores)); }, {"model.gguf", "scores"}));
+}
+
+TEST(SentencePiece, RefusesByNameWhatItOrAGgufCannotFollow) {
+  const std::pair<const char*, const char*> cases[] = {
+      {R"({"normalizer": {"type": "Precompiled"}})", "Precompiled"},
+      {R"({"normalizer": null})", "spaces unmarked"},
+      {R"({"pre_tokenizer": {"type": "Metaspace"}})", "normalizer before Metaspace"},
+      {R"({"model": {"vocab": {"<0xE4>": null}}})", "<0xE4>"}};
+  for (const auto& bad : cases) {
+    EXPECT_TRUE(refuses([&] { const Tokenizer tokenizer(piece_variant("prepend", bad.first)); }, {bad.second}));
+  }
+  // llama.cpp would join the halves of the first, and the two spaces that the second keeps apart.
+  EXPECT_TRUE(refuses([] { to_gguf(piece_variant("prepend", R"({"model": {"merges": []}})")); }, {"scores"}));
+  EXPECT_TRUE(refuses([] { to_gguf(piece_variant("splitting")); }, {"scores", "▁▁"}));
+}
+
+TEST(Tiktoken, GivesTheIdsOfTiktokenAndNanochatsChat) {
+  const Json expected = read_json("pytorch/expected.json")["nanochat"];
+  const std::string pickle = read_file(data_path("pytorch/nanochat/tokenizer.pkl"));
+  const Tokenizer tokenizer(load({{"tokenizer.pkl", pickle}}));
+  for (size_t i = 0; i < expected["texts"].size(); ++i) {
+    const std::string text = expected["texts"][i];
+    EXPECT_EQ(tokenizer.encode(text), expected["ids"][i].get<Ids>()) << text;
+  }
+  const std::vector<ChatMessage> chat = {{"system", "Be brief."}, {"user", "Hello"}};
+  EXPECT_EQ(tokenizer.encode_plain(render_chat(tokenizer.vocabulary(), chat)), expected["chat"].get<Ids>());
+  EXPECT_EQ(tokenizer.vocabulary().stop_ids, (Ids{404, 400}));
+  EXPECT_TRUE(refuses([&] { load({{"tokenizer.pkl", pickle.substr(0, 900)}}); }, {"tokenizer.pkl", "ends too soon"}));
+  EXPECT_TRUE(refuses([] { load({{"tokenizer.pkl", "\x80\x02}."}}); }, {"not a tiktoken Encoding"}));
+}
+
 TEST(VocabularyGguf, RefusesOtherKindsByName) {
   const auto read_with = [](const char* key, const GgufValue& value) {
     GgufMetadata metadata = to_gguf(load(tiny_files()));
     metadata.set(key, value);
     vocabulary_from_gguf(metadata);
   };
-  EXPECT_TRUE(
-      refuses([&] { read_with("tokenizer.ggml.model", std::string("llama")); }, {"model.gguf", "SentencePiece"}));
+  EXPECT_TRUE(refuses([&] { read_with("tokenizer.ggml.model", std::string("t5")); }, {"model.gguf", "t5"}));
   EXPECT_TRUE(refuses([&] { read_with("tokenizer.ggml.pre", std::string("tekken")); }, {"tekken"}));
   EXPECT_TRUE(
       refuses([&] { read_with("tokenizer.ggml.token_type", GgufArray(std::vector<int32_t>{1})); }, {"1 token types"}));

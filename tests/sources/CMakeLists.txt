@@ -1,0 +1,1 @@
+lfm_tests(sources lfm_model lfm_test_program)

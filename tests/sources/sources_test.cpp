@@ -1,0 +1,193 @@
+// PyTorch archives, and models that are not chat models. tests/oracle/make_pytorch_cases.py makes the files.
+#include <nlohmann/json.hpp>
+
+#include "formats/pickle.h"
+#include "formats/pytorch.h"
+#include "formats/safetensors.h"
+#include "lib/model/checkpoint.h"
+#include "tests/support/program.h"
+#include "tests/support/testing.h"
+
+namespace lfm {
+namespace {
+
+namespace fs = std::filesystem;
+using namespace std::string_literals;
+using testing::data_path;
+using testing::read_file;
+using testing::refuses;
+using testing::write_file;
+
+std::string archive(const std::string& name) { return read_file(data_path("pytorch/" + name)); }
+
+std::string bytes_of(const Tensor& tensor, uint64_t skip = 0) {
+  std::string bytes(tensor.bytes - skip, '\0');
+  tensor.source->read(tensor.offset + skip, std::as_writable_bytes(std::span(bytes)));
+  return bytes;
+}
+
+void read_whole(std::string content) {
+  for (const Tensor& tensor : read_pytorch(memory_source("model.pt", std::move(content)))) bytes_of(tensor);
+}
+
+TEST(PyTorch, GivesEachViewTheValuesThatPyTorchDoes) {
+  const std::vector<Tensor> expected = open_checkpoint(data_path("pytorch/views.safetensors")).tensors;
+  for (const std::string file : {"views.pt", "training.pt", "zip64.pt"}) {
+    const std::vector<Tensor> tensors = open_checkpoint(data_path("pytorch/" + file)).tensors;
+    ASSERT_EQ(tensors.size(), expected.size()) << file;
+    for (const Tensor& right : expected) {
+      const auto found = std::ranges::find(tensors, right.name, &Tensor::name);
+      ASSERT_NE(found, tensors.end()) << right.name;
+      EXPECT_TRUE(found->type == right.type && found->shape == right.shape) << right.name;
+      for (uint64_t skip = 0; skip < right.bytes; skip += 7)
+        EXPECT_EQ(bytes_of(*found, skip), bytes_of(right, skip)) << right.name;
+    }
+  }
+}
+
+TEST(PyTorch, RefusesByNameWhatItCannotRead) {
+  EXPECT_TRUE(refuses([] { read_whole(archive("object.pt")); }, {"model.pt", "argparse.Namespace", "Nothing was run"}));
+  EXPECT_TRUE(refuses([] { read_whole(archive("expanded.pt")); }, {"expanded view"}));
+  EXPECT_TRUE(refuses([] { open_checkpoint(data_path("pytorch/old.pt")); }, {"before 1.6"}));
+  const std::string whole = archive("views.pt");
+  EXPECT_TRUE(refuses([&] { read_whole(whole.substr(0, whole.size() / 2)); }, {"truncated"}));
+  const auto changed = [&](const std::string& from, const std::string& to) {
+    read_whole(std::string(whole).replace(whole.find(from), from.size(), to));
+  };
+  EXPECT_TRUE(refuses([&] { changed("K\x06K\x0A\x86", "K\x07K\x0A\x86"); }, {"plain", "past the end"}));
+  EXPECT_TRUE(refuses([&] { changed("little", "big   "); }, {"big-endian"}));
+}
+
+TEST(PyTorch, ADamagedByteGivesTensorsOrAnError) {
+  const std::string whole = archive("views.pt");
+  int refused = 0;
+  for (size_t at = 0; at < whole.size(); ++at) {
+    std::string damaged = whole;
+    damaged[at] = static_cast<char>(damaged[at] ^ (1 << at % 8));
+    refused += Findings().attempt("damaged", [&] { read_whole(damaged); }) ? 0 : 1;
+  }
+  EXPECT_GT(refused, 500);
+}
+
+TEST(Pickle, SurvivesCirclesAndDepthAndRefusesWhatIsNotData) {
+  const auto read = [](const std::string& body) {
+    const Pickle pickle("\x80\x02" + body, "a.pkl", [](std::string_view) { return false; });
+    return pickle.root().items.at(0) == &pickle.root();
+  };
+  EXPECT_TRUE(read("]q\0h\0a."s));
+  EXPECT_FALSE(read("N" + std::string(300'000, '\x85') + "."));
+  EXPECT_TRUE(refuses([&] { read("cbuiltins\nprint\n)R."); }, {"a.pkl", "builtins.print"}));
+  EXPECT_TRUE(refuses([&] { read("(ibuiltins\nprint\n."); }, {"instruction 0x69"}));
+  for (const char* body : {".", "h\x01.", "Nt.", "}(Nu.", "NNa.", "X\xFF\xFF\xFF\x7F."}) {
+    EXPECT_TRUE(refuses([&] { read(body); }, {"cannot be read"})) << body;
+  }
+}
+
+class Folders : public ::testing::Test {
+ protected:
+  void copy(const std::string& source) {
+    fs::remove_all(dir / "m");
+    fs::copy(data_path(source), dir / "m");
+  }
+
+  Json json(const std::string& arguments) {
+    const testing::Printed printed = testing::run_program(dir.path(), arguments + " --json");
+    EXPECT_EQ(printed.status, 0) << arguments << ": " << printed.err << printed.out;
+    return Json::parse(printed.out);
+  }
+
+  void patch_config(const std::string& patch) {
+    Json config = Json::parse(read_file(dir / "m/config.json"));
+    config.merge_patch(Json::parse(patch));
+    write_file(dir / "m/config.json", config.dump());
+  }
+
+  void expect_refused(const std::string& model, const std::string& kind) {
+    for (const std::string command : {"run -p a ", "bench ", "convert -o refused.lfm ", "verify ", "check "}) {
+      const testing::Printed printed = testing::run_program(dir.path(), command + model + " --json");
+      EXPECT_NE(printed.status, 0) << command;
+      EXPECT_NE((printed.out + printed.err).find(kind), std::string::npos) << command << printed.out << printed.err;
+    }
+    EXPECT_FALSE(fs::exists(dir / "refused.lfm"));
+  }
+
+  const Json expected = Json::parse(archive("expected.json"));
+  testing::TempDir dir;
+};
+
+TEST_F(Folders, ASentencePieceLlamaInPyTorchShardsConvertsAndAnswersAsInTransformers) {
+  copy("pytorch/llama");
+  EXPECT_EQ(json("check m")["passed"], true);
+  json("convert m -o m.gguf --type bf16");
+  json("convert m.gguf -o back");
+  for (const std::string model : {"m", "m.gguf", "back"}) {
+    EXPECT_EQ(json("run --exact -n 8 -p Hello " + model)["text"], expected["llama"]["chat"]) << model;
+    EXPECT_EQ(json("run --exact -n 8 -p Hello --raw " + model)["text"], expected["llama"]["raw"]) << model;
+  }
+  EXPECT_EQ(json("verify m.gguf --against m --tokens 64")["passed"], true);
+}
+
+TEST_F(Folders, SafetensorsWinOverPyTorchArchives) {
+  copy("pytorch/llama");
+  fs::copy(data_path("pytorch/views.safetensors"), dir / "m/model.safetensors");
+  EXPECT_EQ(open_checkpoint(dir / "m").weight_files.at(0)->name(), dir / "m/model.safetensors");
+}
+
+TEST_F(Folders, ANanochatRunIsInspectedAtItsLastStepInEitherLayout) {
+  copy("pytorch/nanochat");
+  fs::copy(data_path("pytorch/views.pt"), dir / "m/model_000099.pt");
+  for (const bool nested : {false, true}) {
+    const Json report = json("inspect m");
+    EXPECT_EQ(report["parameters"]["total"], expected["nanochat"]["parameters"]) << nested;
+    EXPECT_EQ(report["parameters"]["active"], expected["nanochat"]["parameters"].get<int>() - 405 * 8);
+    // Two layers cache a key and a value of 8, and two keep 3 columns of 8.
+    EXPECT_EQ(report["cache"]["bytes_per_token"], 2 * 16 * 2);
+    EXPECT_EQ(report["cache"]["fixed_bytes"], 2 * 24 * 2);
+    EXPECT_EQ(json("tokenize m -p '<|bos|> is text here'")["ids"], expected["nanochat"]["ids"].back());
+    if (nested) break;
+    for (const std::string file :
+         {"pytorch_model.bin/model_000650.pt", "pytorch_model.bin/meta_000650.json", "tokenizer.json/tokenizer.pkl"}) {
+      const fs::path path = dir / "m" / file;
+      fs::create_directories(path.parent_path());
+      fs::rename(dir / "m" / path.filename(), path);
+    }
+  }
+  EXPECT_EQ(json("tokenize m/tokenizer.json -p ''")["ids"], Json::array());
+}
+
+TEST_F(Folders, NoCommandTakesAnEncoderOrADraftForAChatModel) {
+  const std::pair<const char*, const char*> cases[] = {
+      {R"({"architectures": ["Lfm2BidirectionalModel"]})", "bidirectional encoder"},
+      {R"({"auto_map": {"AutoModel": "modeling.Lfm2BidirectionalModel"}})", "bidirectional encoder"},
+      {R"({"use_bidirectional_attention": true})", "bidirectional encoder"},
+      {R"({"auto_map": {"AutoModel": "modeling.D1Model"}})", "scores options"},
+      {R"({"dflash_config": {"mask_token_id": 1}})", "draft"}};
+  for (const auto& [patch, kind] : cases) {
+    copy("tiny-lfm2");
+    patch_config(patch);
+    expect_refused("m", kind);
+  }
+  copy("tiny-lfm2");
+  patch_config(R"({"auto_map": {"AutoModelForSequenceClassification": "modeling.Lfm2ForSequenceClassification"}})");
+  json("convert m -o m.gguf");
+  json("edit m.gguf --set lfm2.attention.causal=false --force");
+  expect_refused("m.gguf", "bidirectional encoder");
+}
+
+TEST_F(Folders, ColbertHasItsProjectionCountedAndNeitherHeadNorCache) {
+  copy("tiny-lfm2");
+  const int64_t backbone = json("inspect m")["parameters"]["total"];
+  patch_config(R"({"architectures": ["Lfm2Model"]})");
+  fs::create_directory(dir / "m/1_Dense");
+  write_file(
+      dir / "m/1_Dense/model.safetensors",
+      safetensors_header({{{"linear.weight", Type::F32, {4, 256}, nullptr, 0, 4096}}}, {}) + std::string(4096, '\0'));
+  const Json report = json("inspect m");
+  EXPECT_EQ(report["parameters"]["total"], backbone + 4 * 256);
+  EXPECT_EQ(report["parameters"]["active"], backbone + 4 * 256 - 1024 * 256);
+  EXPECT_TRUE(report["cache"]["total_bytes"].is_null());
+  expect_refused("m", "embedding model");
+}
+
+}  // namespace
+}  // namespace lfm
