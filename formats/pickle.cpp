@@ -12,6 +12,7 @@ namespace lfm {
 namespace {
 
 constexpr std::string_view kOrderedDict = "collections.OrderedDict";
+constexpr size_t kMostArguments = 8;  // Those that rebuild a tensor.
 
 // clang-format off
 /// Named as in Python's pickletools.
@@ -149,7 +150,7 @@ class Pickle::Machine {
   /// A copy, so that a remembered tuple must be short, or a small pickle could fill the memory.
   std::vector<const Value*> pop_arguments() {
     const Value& tuple = pop(Kind::List);
-    if (tuple.items.size() > limits::kTensorRank) pickle_.malformed("it has a call with too many arguments");
+    if (tuple.items.size() > kMostArguments) pickle_.malformed("it has a call with too many arguments");
     return tuple.items;
   }
 

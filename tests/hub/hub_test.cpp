@@ -316,9 +316,9 @@ TEST_F(Hub, OpensPyTorchShardsInARepositoryAndBehindAUrl) {
   for (const auto& file : std::filesystem::directory_iterator(folder))
     hub.files[file.path().filename()] = testing::read_file(file);
   const Checkpoint local = open_checkpoint(folder);
-  for (const std::string& source : {std::string("acme/model"), hub.url() + "/plain/files/"}) {
+  for (const Location& location : {open(), locate(hub.url() + "/plain/files/", {.endpoint = hub.url() + "/hub"})}) {
     Findings findings;
-    const Checkpoint remote = open_checkpoint(open(source), findings);
+    const Checkpoint remote = open_checkpoint(location, findings);
     findings.throw_first_error();
     EXPECT_EQ(remote.asset("config.json"), local.asset("config.json"));
     ASSERT_EQ(remote.tensors.size(), 12U);
