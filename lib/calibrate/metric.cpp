@@ -12,7 +12,7 @@ namespace lfm {
 namespace {
 
 /// Shrinks the correlations, and lifts columns that the text hardly used. False if it used none.
-bool damp(Dense& products, int64_t tokens) {
+bool damp(Dense& products, int64_t tokens, float plain_share) {
   if (tokens == 0) return false;
   std::vector<float> diagonal(products.rows);
   for (int64_t i = 0; i < products.rows; ++i) diagonal[i] = products.view().at(i, i);
@@ -20,8 +20,8 @@ bool damp(Dense& products, int64_t tokens) {
   if (diagonal.empty()) return false;
   const auto median = diagonal.begin() + std::ssize(diagonal) / 2;
   std::ranges::nth_element(diagonal, median);
-  const float share = std::max(KNOB("DAMP", 0.4) * std::sqrt(static_cast<float>(products.rows) / static_cast<float>(tokens)), 0.02F);
-  for (int64_t i = 0; i < products.rows; ++i) products.view().at(i, i) += share * (KNOB("DIAG", 1) * products.view().at(i, i) + KNOB("MED", 0.33) * *median);
+  const float share = std::max(KNOB("DAMP", 0.4) * std::sqrt(static_cast<float>(products.rows) / static_cast<float>(tokens)), 0.05F);
+  for (int64_t i = 0; i < products.rows; ++i) products.view().at(i, i) += share * (KNOB("DIAG", 1) * products.view().at(i, i) + KNOB("MED", 0.33) * *median) + plain_share * *median;
   return true;
 }
 
@@ -90,8 +90,8 @@ Metric::Metric(int64_t columns) {
   }
 }
 
-Metric::Metric(Dense products, int64_t columns, int64_t tokens, ThreadPool& pool) : Metric(columns) {
-  if (!damp(products, tokens)) return;
+Metric::Metric(Dense products, int64_t columns, int64_t tokens, float plain_share, ThreadPool& pool) : Metric(columns) {
+ if (!damp(products, tokens, plain_share)) return;
   carry_ = std::move(products);
   for (auto block = blocks_.rbegin(); block != blocks_.rend(); ++block) {
     const View rows = carry_.view().row_range(block->first, block->count), before = rows.column_range(0, block->first);
@@ -113,7 +113,7 @@ void Metric::solve(Dense& pull, ThreadPool& pool) const {
     const int64_t end = block->first + block->count, later = all.columns - end;
     add_product(all.column_range(block->first, block->count), all.column_range(end, later),
                 carry_.view().row_range(end, later).column_range(block->first, block->count).transposed(),
-                {.factor = -1}, pool);
+                {.factor = -1, .rounded = true}, pool);
   }
   for (const Block& block : blocks_) {
     const View own = all.column_range(block.first, block.count);

@@ -16,7 +16,8 @@ class Metric {
   explicit Metric(int64_t columns);
   /// `products` is XᵀX over `tokens` inputs, on and below the diagonal. The fewer those are, the less of it is trusted,
   /// down to plain squared error for none.
-  Metric(Dense products, int64_t columns, int64_t tokens, ThreadPool& pool);
+  /// `plain_share` adds that much plain squared error, for the median column's moment.
+  Metric(Dense products, int64_t columns, int64_t tokens, float plain_share, ThreadPool& pool);
 
   /// Rounds `weights` into `bytes`, and returns the cost. `pull` is empty, or RᵀX for outputs that should move by R.
   double fit(const Dense& weights, Dense pull, Type type, std::span<std::byte> bytes, ThreadPool& pool) const;

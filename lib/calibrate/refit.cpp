@@ -44,20 +44,23 @@ class Fitter {
       const Stage stage(model, layer, compute_);
       Inputs read{{}, true};
       const std::vector<Weight> weights = weights_reading(model, layer, inputs.normed);
-      add_normed(stage, inputs.step, before, model.settings.hidden, read.moments[kShared]);
-      if (std::ranges::any_of(weights, is_expert, &Weight::role)) add_routed(stage, inputs, read);
+      if (std::ranges::any_of(weights, is_expert, &Weight::role)) {
+        observe(stage, inputs.step, inputs.normed, read);
+      } else {
+        add_normed(stage, inputs.step, before, model.settings.hidden, read.moments[kShared]);
+      }
       fit_all(model, weights, read);
     }
-    {
-      const Stage stage(model, layer, compute_);
-      Inputs written{{}, false};
-      add_inner(stage, inputs, after, written);
-      fit_all(model, weights_reading(model, layer, inputs.inner), written);
-    }
     const Stage stage(model, layer, compute_);
+    const std::vector<Weight> last = weights_reading(model, layer, inputs.inner);
+    if (stage.adds_product(inputs.step)) return fit_adder(model, stage, inputs, last.front(), after);
+    Inputs written{{}, false};
+    observe(stage, inputs.step, inputs.inner, written);
+    fit_all(model, last, written);
+    const Stage finished(model, layer, compute_);
     for (std::vector<float>& state : states_) {
       tick_();
-      stage.run(inputs.step, state);
+      finished.run(inputs.step, state);
     }
   }
 
@@ -81,30 +84,39 @@ class Fitter {
     }
   }
 
-  void add_routed(const Stage& stage, const StepInputs& inputs, Inputs& read) {
+  void observe(const Stage& stage, size_t step, Input wanted, Inputs& into) {
     for (std::vector<float> state : states_) {
       tick_();
-      stage.run(inputs.step, state, [&](Input input, int32_t expert, std::span<const float> rows, int64_t columns) {
-        if (input == inputs.normed && expert != kShared) read.moments[expert].add(rows, columns, {}, pool_);
+      stage.run(step, state, [&](Input input, int32_t expert, std::span<const float> rows, int64_t columns) {
+        if (input == wanted) into.moments[expert].add(rows, columns, {}, pool_);
       });
     }
   }
 
-  /// Runs the step with its first matrices rounded and its last as it was. What that misses is the last one's to mend.
-  void add_inner(const Stage& stage, const StepInputs& inputs, const States& wanted, Inputs& written) {
-    const bool pulls = stage.adds_product(inputs.step) && kWritePull > 0;
-    std::vector<float> kept;
+  /// For a matrix whose product is added to the state as it is. The step runs with that matrix unrounded, and what the
+  /// state then lacks of the source's is the matrix's to mend. Its inputs are kept, so that the step need not run again.
+  void fit_adder(Model& model, const Stage& stage, const StepInputs& inputs, const Weight& weight, const States& wanted) {
+    const int64_t rows = weight.tensor.rows(), columns = weight.tensor.row_length();
+    Inputs written{{}, false};
+    std::vector<std::vector<std::byte>> kept;
+    std::vector<float> values;
     for (size_t window = 0; window < states_.size(); ++window) {
       tick_();
-      std::vector<float> state = states_[window];
-      int64_t width = 0;
-      stage.run(inputs.step, state, [&](Input input, int32_t expert, std::span<const float> rows, int64_t columns) {
-        if (input != inputs.inner) return;
-        if (!pulls) return written.moments[expert].add(rows, columns, {}, pool_);
-        kept.assign(rows.begin(), rows.end());
-        width = columns;
+      stage.run(inputs.step, states_[window], [&](Input input, int32_t, std::span<const float> seen, int64_t) {
+        if (input == inputs.inner) values.assign(seen.begin(), seen.end());
       });
-      if (pulls) written.moments[kShared].add(kept, width, difference(wanted[window], state), pool_);
+      written.moments[kShared].add(values, columns, difference(wanted[window], states_[window]), pool_);
+      encode({Type::BF16}, values, kept.emplace_back(bytes_for(Type::BF16, values.size())));
+    }
+    fit_all(model, {weight}, written);
+    Dense change = read_rows(*model.find(weight.role, weight.layer), 0, rows, pool_);
+    change.values = difference(std::move(change.values), read_rows(weight.tensor, 0, rows, pool_).values);
+    for (size_t window = 0; window < states_.size(); ++window) {
+      tick_();
+      const int64_t tokens = std::ssize(states_[window]) / rows;
+      values.resize(tokens * columns);
+      decode(Type::BF16, kept[window], values);
+      add_product({states_[window].data(), tokens, rows, rows}, {values.data(), tokens, columns, columns}, change.view(), {.rounded = true}, pool_);
     }
   }
 
@@ -128,7 +140,7 @@ class Fitter {
           const auto expert = static_cast<int32_t>(is_expert(weight.role) ? first / rows : kShared);
           if (!fittings.contains(expert)) {
             Moments::Sums sums = std::move(inputs.moments[expert]).finish(pool_);
-            fittings.emplace(expert, Fitting{{std::move(sums.products), columns, sums.tokens, pool_}, std::move(sums.misses)});
+            fittings.emplace(expert, Fitting{{std::move(sums.products), columns, sums.tokens, weight.role == Role::Embedding ? KNOB("TIE", 1) : 0, pool_}, std::move(sums.misses)});
           }
           const Fitting& fitting = fittings.at(expert);
           const Dense values = read_rows(source, first, count, pool_);

@@ -18,15 +18,30 @@ namespace {
 
 constexpr int64_t kObservedWindows = 28, kObservedTokens = 128;
 /// A matrix is rounded this many rows at a time, and the types are compared on a few.
-constexpr int64_t kChunkRows = 2048, kComparedRows = 32;
+constexpr int64_t kChunkRows = 2048, kComparedRows = 32, kComparedExperts = 2;
 
-/// The source with one matrix rounded.
-struct Probe {
+/// One matrix's part in a probe.
+struct Part {
   WeightKey key;
-  States states;
-  /// For each type, its loss as a share of the probe's.
-  std::vector<TypeOption> shares;
+  /// Each type's loss, as a multiple of the loss with the probe's error.
+  std::vector<TypeOption> options;
+  /// How far its error alone moves the step's result.
+  double disturbance = 1;
 };
+
+/// The source with one step's matrices rounded.
+struct Probe {
+  States states;
+  std::vector<Part> parts;
+};
+
+/// The squared distance between rows as a share of their size, since a norm comes next, summed over all rows.
+double disturbance_of(std::span<const float> change, std::span<const float> right, size_t width) {
+  double sum = 0;
+  for (size_t at = 0; at < right.size(); at += width)
+    sum += sum_of_squares(change.subspan(at, width)) / (sum_of_squares(right.subspan(at, width)) + 1e-30);
+  return sum;
+}
 
 class Surveyor {
  public:
@@ -37,7 +52,7 @@ class Surveyor {
     observed_ = embed(model, observed, compute);
     if (!options.sensitivities) return;
     // The probes take the ends of windows, which the rounding has not been fitted to.
-    probe_windows_ = spread_over(windows, KNOB("PW", 3));
+    probe_windows_ = spread_over(windows, KNOB("PW", 4));
     for (std::vector<TokenId>& window : probe_windows_)
       window.erase(window.begin() + 1, window.end() - std::min<int64_t>(std::ssize(window) - 1, KNOB("PT", 96) - 1));
     reference_ = embed(model, probe_windows_, compute);
@@ -58,16 +73,25 @@ class Surveyor {
         tick();
         for (std::vector<float>& state : probe.states) stage.run(inputs.step, state);
       }
+      const States before = reference_;
+      for (std::vector<float>& state : reference_) stage.run(inputs.step, state);
+      Probe probe{reference_};
       for (const Input input : {inputs.normed, inputs.inner}) {
-        study(layer, input, observed, [&](const Weight& weight, Tensor rounded, Probe& probe) {
+        study(layer, input, observed, [&](const Model& changed, Part part) {
           tick();
-          Model changed = model_;
-          replace(changed, layer, weight.role, std::move(rounded));
           const Stage changed_stage(changed, layer, compute_);
-          for (std::vector<float>& state : probe.states) changed_stage.run(inputs.step, state);
+          part.disturbance = 0;
+          for (size_t window = 0; window < before.size(); ++window) {
+            std::vector<float> change = before[window];
+            changed_stage.run(inputs.step, change);
+            cpu::add_scaled(reference_[window].data(), -1, std::ssize(change), change.data());
+            cpu::add_scaled(change.data(), 1, std::ssize(change), probe.states[window].data());
+            part.disturbance += disturbance_of(change, reference_[window], model_.settings.hidden);
+          }
+          probe.parts.push_back(std::move(part));
         });
       }
-      for (std::vector<float>& state : reference_) stage.run(inputs.step, state);
+      if (!probe.parts.empty()) probes_.push_back(std::move(probe));
     }
   }
 
@@ -82,17 +106,21 @@ class Surveyor {
     const auto score = [&](const Probe& probe, const Stage& stage) {
       tick();
       const double loss = divergence(right, probe.states, stage);
-      if (getenv("DUMP")) std::fprintf(stderr, "%s %.5f %.3f %.3f\n", model_.family->gguf_name(probe.key.second, probe.key.first).c_str(), loss, probe.shares[0].loss, probe.shares[3].loss);
-      std::vector<TypeOption>& list = result.options[probe.key];
-      list.resize(probe.shares.size());
-      for (size_t i = 0; i < list.size(); ++i)
-        list[i] = {probe.shares[i].type, probe.shares[i].bytes, list[i].loss + loss * probe.shares[i].loss};
+      double disturbance = 1e-30;
+      for (const Part& part : probe.parts) disturbance += part.disturbance;
+      for (const Part& part : probe.parts) {
+        const double own = loss * part.disturbance / disturbance;
+        if (getenv("DUMP")) std::fprintf(stderr, "%s %.5f\n", model_.family->gguf_name(part.key.second, part.key.first).c_str(), own);
+        // A tied embedding takes part twice.
+        std::vector<TypeOption>& list = result.options[part.key];
+        list.resize(part.options.size());
+        for (size_t i = 0; i < list.size(); ++i)
+          list[i] = {part.options[i].type, part.options[i].bytes, list[i].loss + own * part.options[i].loss};
+      }
     };
     for (const Probe& probe : probes_) score(probe, head);
-    study(kNoLayer, Input::FinalNorm, observed, [&](const Weight& weight, Tensor rounded, const Probe& probe) {
-      Model changed = model_;
-      replace(changed, kNoLayer, weight.role, std::move(rounded));
-      score(probe, Stage(changed, kNoLayer, compute_));
+    study(kNoLayer, Input::FinalNorm, observed, [&](const Model& changed, Part part) {
+      score({reference_, {std::move(part)}}, Stage(changed, kNoLayer, compute_));
     });
     // In a record, the head's junction stands first.
     std::ranges::stable_sort(rescalings_, {}, [](const Rescaling& rescaling) { return rescaling.junction.layer; });
@@ -106,7 +134,7 @@ class Surveyor {
     Moments moments;
   };
   using Observed = std::map<std::pair<Input, int32_t>, Seen>;
-  using StartProbe = std::function<void(const Weight& weight, Tensor rounded, Probe& probe)>;
+  using TryMatrix = std::function<void(const Model& changed, Part part)>;
 
   void observe(Observed& observed, int layer, Input input, int32_t expert, std::span<const float> rows, int64_t columns) {
     Seen& seen = observed[{input, expert}];
@@ -118,8 +146,8 @@ class Surveyor {
     if (options_.sensitivities) seen.moments.add(rows, columns, {}, pool_);
   }
 
-  /// Chooses the factors for one kind of input, and starts a probe for each matrix that reads it.
-  void study(int layer, Input input, Observed& observed, const StartProbe& start) {
+  /// Chooses the factors for one kind of input, and tries the model with each matrix that reads it rounded.
+  void study(int layer, Input input, Observed& observed, const TryMatrix& try_matrix) {
     const std::vector<Weight> weights = weights_reading(model_, layer, input);
     for (const Weight& weight : weights) {
       const WeightKey key{layer, weight.role};
@@ -136,8 +164,8 @@ class Surveyor {
     for (const Weight& weight : weights) {
       const Tensor& tensor = weight.tensor;
       const int64_t columns = tensor.row_length(), experts = is_expert(weight.role) ? tensor.shape.front() : 1;
-      Probe probe = new_probe(weight, reference_);
-      if (probe.shares.empty()) continue;
+      Part part = part_for(weight);
+ if (part.options.empty()) continue;
       Tensor rounded = make_tensor(tensor, Type::BF16, [&](MutableBytes bytes) {
         for (int32_t expert = 0; expert < experts; ++expert) {
           const std::vector<float> factors = factors_of(weight, expert, std::span(rescalings_).subspan(earlier));
@@ -146,35 +174,37 @@ class Surveyor {
           const int64_t rows = tensor.rows() / experts;
           for (int64_t first = expert * rows; first < (expert + 1) * rows; first += kChunkRows) {
             Dense values = read_rows(tensor, first, std::min(kChunkRows, (expert + 1) * rows - first), pool_);
-            round(values, factors, metrics.at(own), first == expert * rows ? &probe.shares : nullptr);
+            round(values, factors, metrics.at(own), first == expert * rows && expert < kComparedExperts ? &part.options : nullptr);
             encode({Type::BF16}, values.values, bytes.subspan(2 * first * columns, 2 * values.values.size()));
           }
         }
       });
-      make_relative(probe.shares);
-      start(weight, std::move(rounded), probe);
-      probes_.push_back(std::move(probe));
+      make_relative(part.options);
+      Model changed = model_;
+      replace(changed, layer, weight.role, std::move(rounded));
+      try_matrix(changed, std::move(part));
     }
   }
 
-  static Probe new_probe(const Weight& weight, States states) {
-    Probe probe{{weight.layer, weight.role}, std::move(states)};
+  static Part part_for(const Weight& weight) {
+    Part part{{weight.layer, weight.role}};
     for (const Type type : candidate_types(weight.tensor.row_length()))
-      probe.shares.push_back({type, bytes_for(type, weight.tensor.elements()), 0});
-    return probe;
+      part.options.push_back({type, bytes_for(type, weight.tensor.elements()), 0});
+    return part;
   }
 
   void probe_embedding() {
-    Probe probe = new_probe({Role::Embedding, kNoLayer, *model_.find(Role::Embedding)}, reference_);
-    if (probe.shares.empty()) return;
+    Part part = part_for({Role::Embedding, kNoLayer, *model_.find(Role::Embedding)});
+    if (part.options.empty()) return;
     const int64_t width = model_.settings.hidden;
-    for (std::vector<float>& state : probe.states) {
+    States states = reference_;
+    for (std::vector<float>& state : states) {
       Dense rows(ConstView{state.data(), std::ssize(state) / width, width, width});
-      round(rows, std::vector<float>(width, 1), Metric(width), &probe.shares);
+      round(rows, std::vector<float>(width, 1), Metric(width), &part.options);
       state = std::move(rows.values);
     }
-    make_relative(probe.shares);
-    probes_.push_back(std::move(probe));
+    make_relative(part.options);
+    probes_.push_back({std::move(states), {std::move(part)}});
   }
 
   std::vector<float> factors_of(const Weight& weight, int64_t expert, std::span<const Rescaling> rescalings) const {
@@ -193,14 +223,14 @@ class Surveyor {
     pool_.for_each(sums.products.rows, [&](int64_t row, int /*thread*/) {
       multiply_each(sums.products.row(row).first(row + 1), inverses.data(), inverses[row]);
     });
-    return {std::move(sums.products), std::ssize(factors), sums.tokens, pool_};
+    return {std::move(sums.products), std::ssize(factors), sums.tokens, 0, pool_};
   }
 
   /// The probes use the second smallest type, with its error enlarged until it stands clear of the runner's own.
   static constexpr size_t kProbedType = 1;
 
   static void make_relative(std::vector<TypeOption>& shares) {
-    const double probed = shares[kProbedType].loss * KNOB("GAIN", 2) * KNOB("GAIN", 2);
+    const double probed = shares[kProbedType].loss * KNOB("GAIN", 1) * KNOB("GAIN", 1);
     for (TypeOption& share : shares) share.loss = probed > 0 ? share.loss / probed : 0;
   }
 
@@ -224,8 +254,8 @@ class Surveyor {
     std::vector<float> inverses;
     for (const float factor : factors) inverses.push_back(1 / factor);
     for (int64_t row = 0; row < scaled.rows; ++row) {
-      multiply_each(scaled.row(row), inverses.data(), KNOB("GAIN", 2));
-      cpu::add_scaled(values.row(row).data(), 1 - KNOB("GAIN", 2), values.columns, scaled.row(row).data());
+      multiply_each(scaled.row(row), inverses.data(), KNOB("GAIN", 1));
+      cpu::add_scaled(values.row(row).data(), 1 - KNOB("GAIN", 1), values.columns, scaled.row(row).data());
     }
     values = std::move(scaled);
   }

@@ -19,8 +19,9 @@ struct Survey {
   TypeOptions options;
 };
 
-/// A matrix's sensitivity is measured forwards: a few short windows meet that matrix rounded and all else as it is, and
-/// their logits are compared with the source's. All those copies go through the model together, a layer at a time.
+/// Sensitivity is measured forwards: a few short windows meet one step rounded and all else as it is, and their logits
+/// are compared with the source's. The step's matrices share that loss by how far each moves its result. All those
+/// copies of the windows go through the model together, a layer at a time.
 Survey survey(const Model& model, const Windows& windows, const SurveyOptions& options, Compute compute,
               const Progress& progress);
 

@@ -49,7 +49,20 @@ Sums sum_block(const float* source, const float* file, const float* twin, int64_
   return {total(energy), total(error), total(expected) + kLeastLoss * count};
 }
 
-Sums compare_chunk(const Tensor& source, const Tensor& file, const RowChunk& chunk, Buffers& buffers) {
+/// The square of how far calibration may move a matrix on purpose, to make up for the others: as far as the file's
+/// types round on average.
+double leeway_of(const Model& file) {
+  double sum = 0, count = 0;
+  for (const Weight& weight : file.weights) {
+    if (file.calibration.empty() || !is_quantized(weight.tensor.type)) continue;
+    const auto values = static_cast<double>(weight.tensor.elements());
+    sum += values * std::pow(thresholds::kLossAtNoBits * std::exp2(-bits_per_value(weight.tensor.type)), 2);
+    count += values;
+  }
+  return count > 0 ? sum / count : 0;
+}
+
+Sums compare_chunk(const Tensor& source, const Tensor& file, const RowChunk& chunk, double leeway, Buffers& buffers) {
   for (std::vector<float>* buffer : {&buffers.source, &buffers.file, &buffers.twin}) buffer->resize(chunk.values);
   source.read_floats(chunk.first_row, buffers.source);
   if (!std::isfinite(max_magnitude(buffers.source)))
@@ -78,12 +91,14 @@ Sums compare_chunk(const Tensor& source, const Tensor& file, const RowChunk& chu
   double usual_share = sums.energy > 0 ? sums.expected / sums.energy : 0;
   if (rounds && is_quantized(type) && type != Type::Q8_0)
     usual_share = std::max(usual_share, std::pow(thresholds::kSearchedBlockLoss, 2));
+  const double moved = is_quantized(file.type) ? leeway : 0, mean_energy = sums.energy / static_cast<double>(buffers.blocks.size());
+  sums.expected += moved * sums.energy;
   const auto row_of = [&](int64_t i) { return chunk.first_row + i * block / file.row_length(); };
   for (int64_t i = 0; i < std::ssize(buffers.blocks); ++i) {
     const Sums& one = buffers.blocks[i];
     // At two or three bits even a block of zeros is within the limit, so it is looked for by itself.
     if (one.error == one.energy && one.expected < one.energy / 4 && !sums.zeroed_row) sums.zeroed_row = row_of(i);
-    const double allowed = std::max(one.expected, usual_share * one.energy);
+    const double allowed = std::max(one.expected, usual_share * one.energy) + moved * std::max(one.energy, mean_energy);
     if (one.error <= sums.worst_block * allowed) continue;
     sums.worst_block = one.error / allowed;
     sums.worst_row = row_of(i);
@@ -130,7 +145,7 @@ Pairs match(const Model& source, const Model& file, Stage& stage) {
   return pairs;
 }
 
-void judge(const TensorError& tensor, std::optional<int64_t> zeroed_row, Stage& stage) {
+void judge(const TensorError& tensor, std::optional<int64_t> zeroed_row, double leeway, Stage& stage) {
   const std::string_view type = name_of(tensor.type);
   if (!std::isfinite(tensor.error)) {
     stage.failures.push_back(tensor.name + " holds NaN, infinity or bytes that cannot be decoded");
@@ -143,7 +158,7 @@ void judge(const TensorError& tensor, std::optional<int64_t> zeroed_row, Stage& 
   } else if (tensor.worst_block > thresholds::kBlockError) {
     stage.failures.push_back(fmt::format("{} has a block in row {} that is off by {:.0f} times what {} should lose",
                                          tensor.name, tensor.worst_row, tensor.worst_block, type));
-  } else if (is_quantized(tensor.type) && tensor.error > 8 * std::exp2(-bits_per_value(tensor.type))) {
+  } else if (is_quantized(tensor.type) && tensor.error > 8 * std::exp2(-bits_per_value(tensor.type)) + 2 * std::sqrt(leeway)) {
     // This bound owes nothing to our encoder, so it also stands if that is at fault.
     stage.warnings.push_back(
         fmt::format("{} loses {:.3g}%, which is far more than {} usually does", tensor.name, 100 * tensor.error, type));
@@ -157,9 +172,10 @@ std::vector<TensorError> compare_tensors(const Model& source, const Model& file,
   const Pairs pairs = match(source, file, stage);
   std::vector<Sums> totals(pairs.files.size());
   std::vector<Buffers> buffers(pool.size());
-  std::mutex mutex;
+  const double leeway = leeway_of(file);
+ std::mutex mutex;
   for_each_chunk(pairs.files, pool, "comparing tensors", progress, [&](const RowChunk& chunk, int thread) {
-    const Sums sums = compare_chunk(pairs.sources[chunk.tensor], pairs.files[chunk.tensor], chunk, buffers[thread]);
+    const Sums sums = compare_chunk(pairs.sources[chunk.tensor], pairs.files[chunk.tensor], chunk, leeway, buffers[thread]);
     const std::lock_guard lock(mutex);
     Sums& total = totals[chunk.tensor];
     const Sums& worse = sums.worst_block > total.worst_block ? sums : total;
@@ -175,7 +191,7 @@ std::vector<TensorError> compare_tensors(const Model& source, const Model& file,
     const double energy = total.energy > 0 ? total.energy : static_cast<double>(pairs.files[i].elements());
     errors.push_back({pairs.files[i].name, pairs.files[i].type, std::sqrt(total.error / energy),
                       std::sqrt(total.expected / energy), std::sqrt(total.worst_block), total.worst_row});
-    judge(errors.back(), total.zeroed_row, stage);
+    judge(errors.back(), total.zeroed_row, leeway, stage);
     largest = std::max(largest, errors.back().error);
   }
   stage.ran = pairs.undecodable == 0;
