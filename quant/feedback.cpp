@@ -75,7 +75,7 @@ HWY_INLINE Fit trial_near(Fit wanted, Fit units, int trial) {
 /// Passes the errors of the `count` values from `first` on to all later ones.
 inline HWY_NOINLINE void pass_on(const Feedback& feedback, size_t first, size_t count, const VF (*errors)[kTogether], VF* x) {
   constexpr size_t kTargets = 8;
-  const size_t columns = feedback.order.size();
+  const size_t columns = feedback.weights.size();
   for (size_t j = first + count; j < columns; j += kTargets) {
     VF sums[kTargets];
     repeat<kTargets>([&](size_t t) LFM_LAMBDA { sums[t] = x[j + t]; });
@@ -87,13 +87,13 @@ inline HWY_NOINLINE void pass_on(const Feedback& feedback, size_t first, size_t 
   }
 }
 
-/// `x` holds one row in each lane, in the order of rounding, and the weights `kSpan` further on.
+/// `x` holds one row in each lane, and the weights `kSpan` further on.
 template <class Format>
 HWY_NOINLINE float round_lanes(VF* x, const Feedback& feedback, uint8_t* bytes) {
   using Grid = typename Format::Grid;
   constexpr size_t kGroup = Format::kGroup;
   constexpr bool kTwoLevels = kBlockGroups<Format> > 1;
-  const size_t columns = feedback.order.size();
+  const size_t columns = feedback.weights.size();
   FittedAs<Format> block;
   block.units = {hn::Zero(df), hn::Zero(df)};
   if constexpr (kTwoLevels) {
@@ -122,11 +122,11 @@ HWY_NOINLINE float round_lanes(VF* x, const Feedback& feedback, uint8_t* bytes) 
     for (size_t i = 0; i < kGroup; ++i) {
       VF value = hn::Sub(x[first + i], errors[i][0]);
       for (size_t k = 0; k < i; ++k) value = hn::NegMulAdd(errors[k][0], hn::Set(df, group.carry[k * columns + i]), value);
-      round_to_codes<Grid, 1>(&value, fits[0], block.codes + feedback.order[first + i] % Format::kBlock);
+      round_to_codes<Grid, 1>(&value, fits[0], block.codes + (first + i) % Format::kBlock);
     }
     pass_on(feedback, first, kGroup, errors, x);
 
-    const size_t place = feedback.order[first] / kGroup;
+    const size_t place = first / kGroup;
     if constexpr (kTwoLevels) {
       block.scales[place] = hn::ConvertTo(di, best.fit.scale);
       block.minimums[place] = hn::ConvertTo(di, best.fit.minimum);
@@ -141,9 +141,9 @@ HWY_NOINLINE float round_lanes(VF* x, const Feedback& feedback, uint8_t* bytes) 
 
 /// Negative if the type cannot be written.
 double feedback_kernel(Type type, const Feedback& feedback, const float* values, size_t rows, uint8_t* bytes) {
-  const size_t columns = feedback.order.size(), row_bytes = bytes_for(type, columns);
+  const size_t columns = feedback.weights.size(), row_bytes = bytes_for(type, columns);
   double cost = 0;
-  VF stored[kSpan], x[2 * kSpan];
+  VF x[2 * kSpan];
   for (size_t i = 0; i < columns; ++i) x[kSpan + i] = hn::Set(df, feedback.weights[i]);
   for (size_t row = 0; row < rows; row += kLanes) {
     const size_t count = HWY_MIN(kLanes, rows - row);
@@ -151,8 +151,7 @@ double feedback_kernel(Type type, const Feedback& feedback, const float* values,
     uint8_t encoded[kLanes * Q8_0::kSpanBytes];
     std::memcpy(padded, values + row * columns, count * columns * sizeof(float));
     std::memset(padded + count * columns, 0, (kLanes - count) * columns * sizeof(float));
-    spread_blocks(padded, columns, stored);
-    for (size_t i = 0; i < columns; ++i) x[i] = stored[feedback.order[i]];
+    spread_blocks(padded, columns, x);
     bool done = false;
     visit_block_format(type, [&]<class Format>(Format) HWY_ATTR {
       if constexpr (requires { typename Format::Grid; }) {
@@ -176,7 +175,7 @@ HWY_EXPORT(feedback_kernel);
 
 double encode_with_feedback(Type type, const Feedback& feedback, std::span<const float> values,
                             std::span<std::byte> bytes) {
-  const size_t columns = feedback.order.size();
+  const size_t columns = feedback.weights.size();
   const bool fits = columns > 0 && columns <= kFeedbackColumns && columns % info(type).block_values == 0 &&
                     values.size() % columns == 0 && bytes.size() == bytes_for(type, values.size());
   const double cost = !fits ? -1

@@ -15,8 +15,6 @@ inline constexpr int64_t kFeedbackColumns = 256;
 
 /// How the errors of a piece's columns bear on one another.
 struct Feedback {
-  /// The columns in the order of rounding, which the other fields follow. It keeps each run of 16, and of 32, together.
-  std::vector<int32_t> order;
   /// What the square of a column's error costs once the later columns have made up for it.
   std::vector<float> weights;
   /// A square: entry [i][j], for j after i, is what column j loses for each unit that column i was rounded down.

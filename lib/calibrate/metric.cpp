@@ -4,12 +4,14 @@
 #include <cmath>
 #include <numeric>
 
-#include "lib/calibrate/knob.h"
+#include "lib/calibrate/kernels.h"
 #include "lib/run/cpu/rows.h"
 #include "quant/codec.h"
 
 namespace lfm {
 namespace {
+
+constexpr float kDamping = 0.5F, kLeastDamping = 0.05F;
 
 /// Shrinks the correlations, and lifts columns that the text hardly used. False if it used none.
 bool damp(Dense& products, int64_t tokens, float plain_share) {
@@ -20,39 +22,19 @@ bool damp(Dense& products, int64_t tokens, float plain_share) {
   if (diagonal.empty()) return false;
   const auto median = diagonal.begin() + std::ssize(diagonal) / 2;
   std::ranges::nth_element(diagonal, median);
-  const float share = std::max(KNOB("DAMP", 0.4) * std::sqrt(static_cast<float>(products.rows) / static_cast<float>(tokens)), 0.05F);
-  for (int64_t i = 0; i < products.rows; ++i) products.view().at(i, i) += share * (KNOB("DIAG", 1) * products.view().at(i, i) + KNOB("MED", 0.33) * *median) + plain_share * *median;
+  // Sampling noise in the correlations grows with the root of columns over tokens.
+  const float share = std::max(kDamping * std::sqrt(static_cast<float>(products.rows) / static_cast<float>(tokens)), kLeastDamping);
+  for (int64_t i = 0; i < products.rows; ++i)
+    products.view().at(i, i) += share * products.view().at(i, i) + (share / 3 + plain_share) * *median;
   return true;
-}
-
-/// The strongest columns go first, while most others can still make up for them.
-std::vector<int32_t> order_of(ConstView block) {
-  std::vector<int32_t> order(block.rows);
-  std::iota(order.begin(), order.end(), 0);
-  if (KNOB("ORDER", 1) == 0) return order;
-  const auto strength = [&](int32_t column, int32_t run) {
-    float sum = 0;
-    for (int32_t i = column / run * run; i < (column / run + 1) * run; ++i) sum += block.at(i, i);
-    return std::pair(sum, column / run);
-  };
-  std::vector<std::array<std::pair<float, int32_t>, 3>> keys;
-  for (const int32_t column : order) keys.push_back({strength(column, 32), strength(column, 16), strength(column, 1)});
-  std::ranges::sort(order, std::greater(), [&](int32_t column) { return keys[column]; });
-  return order;
 }
 
 /// Eliminates from the last column to the first, which leaves the pivots and the inverse of the upper factor.
 Feedback feedback_of(ConstView block) {
   const int64_t count = block.rows;
-  Feedback feedback{order_of(block), std::vector<float>(count), std::vector<float>(count * count)};
-  Dense rest(count, count);
-  for (int64_t i = 0; i < count; ++i) {
-    feedback.carry[i * count + i] = 1;
-    for (int64_t j = 0; j <= i; ++j) {
-      const auto [low, high] = std::minmax(feedback.order[i], feedback.order[j]);
-      rest.row(i)[j] = block.at(high, low);
-    }
-  }
+  Feedback feedback{std::vector<float>(count), std::vector<float>(count * count)};
+  for (int64_t i = 0; i < count; ++i) feedback.carry[i * count + i] = 1;
+  Dense rest(block);
   for (int64_t j = count - 1; j >= 0; --j) {
     const std::span<const float> pivot = rest.row(j);
     feedback.weights[j] = pivot[j];
@@ -66,11 +48,11 @@ Feedback feedback_of(ConstView block) {
 }
 
 Dense root_of(const Feedback& feedback) {
-  const int64_t count = std::ssize(feedback.order);
+  const int64_t count = std::ssize(feedback.weights);
   Dense root(count, count);
   for (int64_t i = 0; i < count; ++i) {
     const float factor = 1 / std::sqrt(feedback.weights[i]);
-    for (int64_t j = i; j < count; ++j) root.row(i)[feedback.order[j]] = feedback.carry[i * count + j] * factor;
+    cpu::add_scaled(&feedback.carry[i * count], factor, count, root.row(i).data());
   }
   return root;
 }
@@ -84,9 +66,7 @@ void clear(View view) {
 Metric::Metric(int64_t columns) {
   for (int64_t first = 0; first < columns; first += kFeedbackColumns) {
     const int64_t count = std::min(kFeedbackColumns, columns - first);
-    Feedback feedback{std::vector<int32_t>(count), std::vector<float>(count, 1), std::vector<float>(count * count)};
-    std::iota(feedback.order.begin(), feedback.order.end(), 0);
-    blocks_.push_back({first, count, std::move(feedback)});
+    blocks_.push_back({first, count, {std::vector<float>(count, 1), std::vector<float>(count * count)}});
   }
 }
 
@@ -124,15 +104,20 @@ void Metric::solve(Dense& pull, ThreadPool& pool) const {
   }
 }
 
-double Metric::fit(const Dense& weights, Dense pull, Type type, std::span<std::byte> bytes, ThreadPool& pool) const {
+double Metric::fit(const Dense& weights, Pull pull, Type type, std::span<std::byte> bytes, ThreadPool& pool) const {
   constexpr int64_t kRowsPerTask = 16;
-  if (pull.rows == 0 || carry_.rows == 0) {
-    pull = Dense(weights.rows, weights.columns);
+  Dense changes = std::move(pull.misses);
+  if (changes.rows == 0 || carry_.rows == 0) {
+    changes = Dense(weights.rows, weights.columns);
   } else {
-    solve(pull, pool);
+    solve(changes, pool);
+    for (int64_t row = 0; row < weights.rows; ++row) {
+      const float most = pull.most * std::sqrt(sum_of_squares(weights.row(row))), size = std::sqrt(sum_of_squares(changes.row(row)));
+      if (size > most) cpu::add_scaled(changes.row(row).data(), most / size - 1, changes.columns, changes.row(row).data());
+    }
   }
   // Each block's place holds what is to be added to it until it is rounded, and its errors afterwards.
-  const View errors = pull.view();
+  const View errors = changes.view();
   const uint64_t row_bytes = bytes_for(type, weights.columns);
   std::vector<double> costs((weights.rows + kRowsPerTask - 1) / kRowsPerTask);
   for (const Block& block : blocks_) {

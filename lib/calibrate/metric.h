@@ -19,8 +19,14 @@ class Metric {
   /// `plain_share` adds that much plain squared error, for the median column's moment.
   Metric(Dense products, int64_t columns, int64_t tokens, float plain_share, ThreadPool& pool);
 
-  /// Rounds `weights` into `bytes`, and returns the cost. `pull` is empty, or RᵀX for outputs that should move by R.
-  double fit(const Dense& weights, Dense pull, Type type, std::span<std::byte> bytes, ThreadPool& pool) const;
+  /// Asks that the outputs move by R.
+  struct Pull {
+    Dense misses;  ///< RᵀX. Empty for none.
+    float most;    ///< No row moves further than this share of its size.
+  };
+
+  /// Rounds `weights` into `bytes`, and returns the cost.
+  double fit(const Dense& weights, Pull pull, Type type, std::span<std::byte> bytes, ThreadPool& pool) const;
 
  private:
   struct Block {

@@ -4,13 +4,14 @@
 #include <cmath>
 
 #include "lib/calibrate/kernels.h"
-#include "lib/calibrate/knob.h"
 #include "lib/run/cpu/rows.h"
 
 namespace lfm {
 namespace {
 
 constexpr int64_t kWaitingRows = 1024;
+/// What a token may count for, as a multiple of the geometric mean.
+constexpr double kMostEnergy = 4;
 
 void append(Dense& waiting, std::span<const float> rows, std::span<const float> weights) {
   const int64_t first = waiting.rows, columns = std::ssize(rows) / std::ssize(weights);
@@ -31,7 +32,7 @@ std::vector<float> TokenWeigher::weigh(std::span<const float> rows, int64_t colu
     log_sum_ += std::log(weights[row]);
     ++count_;
   }
-  const auto most = static_cast<float>(KNOB("CAP", 4) * std::exp(log_sum_ / std::max(count_, 1.0)));
+  const auto most = static_cast<float>(kMostEnergy * std::exp(log_sum_ / std::max(count_, 1.0)));
   for (float& weight : weights) weight = weight > most ? most / weight : 1;
   return weights;
 }
@@ -39,7 +40,12 @@ std::vector<float> TokenWeigher::weigh(std::span<const float> rows, int64_t colu
 void Moments::add(std::span<const float> rows, int64_t columns, std::span<const float> misses, ThreadPool& pool) {
   const std::vector<float> weights = weigher_.weigh(rows, columns);
   append(rows_, rows, weights);
-  if (!misses.empty()) append(misses_, misses, weights);
+  if (!misses.empty()) {
+    // A huge miss, such as that of a token that went to another expert, is nothing that a matrix could mend.
+    std::vector<float> trusted = miss_weigher_.weigh(misses, std::ssize(misses) / std::ssize(weights));
+    for (size_t i = 0; i < weights.size(); ++i) trusted[i] *= trusted[i] * weights[i];
+    append(misses_, misses, trusted);
+  }
   if (rows_.rows >= kWaitingRows) flush(pool);
 }
 

@@ -33,7 +33,7 @@ class Moments {
  private:
   void flush(ThreadPool& pool);
 
-  TokenWeigher weigher_;
+  TokenWeigher weigher_, miss_weigher_;
   /// Rows wait here, since each addition to the sums passes over all of them.
   Dense rows_, misses_;
   Sums sums_;

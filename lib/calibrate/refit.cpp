@@ -2,10 +2,10 @@
 
 #include <algorithm>
 
-#include "lib/calibrate/knob.h"
 #include "lib/calibrate/metric.h"
 #include "lib/calibrate/moments.h"
 #include "lib/calibrate/stage.h"
+#include "lib/model/rescale.h"
 #include "lib/run/cpu/rows.h"
 #include "quant/codec.h"
 
@@ -15,8 +15,9 @@ namespace {
 constexpr int64_t kChunkRows = 2048;
 
 /// How far each matrix is fitted toward the source's outputs, rather than toward its own on the same inputs.
-#define kReadPull KNOB("PULL1", 0.5)
-#define kWritePull KNOB("PULL2", 0.5)
+constexpr float kPull = 0.5F;
+/// A tied embedding is also looked up, and there every column's error counts.
+constexpr float kPlainShareOfTied = 1;
 
 std::vector<float> difference(std::vector<float> wanted, std::span<const float> found) {
   cpu::add_scaled(found.data(), -1, std::ssize(wanted), wanted.data());
@@ -36,7 +37,13 @@ class Fitter {
   Fitter(const Types& types, std::function<void(const Weight&)> deliver, Compute compute, std::function<void()> tick)
       : types_(types), deliver_(std::move(deliver)), compute_(compute), pool_(compute.pool), tick_(std::move(tick)) {}
 
-  void start(States embedded) { states_ = std::move(embedded); }
+  void start(const Model& model, States embedded) {
+    states_ = std::move(embedded);
+    leeway_ = static_cast<float>(calibration_leeway(model, [&](const Weight& weight) {
+      const auto type = types_.find({weight.layer, weight.role});
+      return type == types_.end() ? Type::F32 : type->second;
+    }));
+  }
 
   /// `before` and `after` are the source's states around the step.
   void fit_step(Model model, int layer, const StepInputs& inputs, const States& before, const States& after) {
@@ -80,7 +87,7 @@ class Fitter {
     for (size_t window = 0; window < states_.size(); ++window) {
       tick_();
       const std::vector<float> rows = stage.normed(step, states_[window]);
-      moments.add(rows, width, pulls && kReadPull > 0 ? difference(stage.normed(step, wanted[window]), rows) : std::vector<float>(), pool_);
+      moments.add(rows, width, pulls ? difference(stage.normed(step, wanted[window]), rows) : std::vector<float>(), pool_);
     }
   }
 
@@ -140,11 +147,11 @@ class Fitter {
           const auto expert = static_cast<int32_t>(is_expert(weight.role) ? first / rows : kShared);
           if (!fittings.contains(expert)) {
             Moments::Sums sums = std::move(inputs.moments[expert]).finish(pool_);
-            fittings.emplace(expert, Fitting{{std::move(sums.products), columns, sums.tokens, weight.role == Role::Embedding ? KNOB("TIE", 1) : 0, pool_}, std::move(sums.misses)});
+            fittings.emplace(expert, Fitting{{std::move(sums.products), columns, sums.tokens, weight.role == Role::Embedding ? kPlainShareOfTied : 0, pool_}, std::move(sums.misses)});
           }
           const Fitting& fitting = fittings.at(expert);
           const Dense values = read_rows(source, first, count, pool_);
-          fitting.metric.fit(values, pull_on(values, first, fitting.misses, inputs.misses_inputs), type->second,
+          fitting.metric.fit(values, {pull_on(values, first, fitting.misses, inputs.misses_inputs), leeway_}, type->second,
                              bytes.subspan(bytes_for(type->second, first * columns), bytes_for(type->second, count * columns)), pool_);
         }
       });
@@ -157,9 +164,9 @@ class Fitter {
     if (misses.rows == 0) return {};
     Dense pull(values.rows, values.columns);
     if (of_inputs) {
-      add_product(pull.view(), values.view(), misses.view().transposed(), {.factor = kReadPull, .rounded = true}, pool_);
+      add_product(pull.view(), values.view(), misses.view().transposed(), {.factor = kPull, .rounded = true}, pool_);
     } else {
-      cpu::add_scaled(misses.row(first_row).data(), kWritePull, std::ssize(pull.values), pull.values.data());
+      cpu::add_scaled(misses.row(first_row).data(), kPull, std::ssize(pull.values), pull.values.data());
     }
     return pull;
   }
@@ -170,6 +177,7 @@ class Fitter {
   ThreadPool& pool_;
   std::function<void()> tick_;
   States states_;
+ float leeway_ = 0;
 };
 
 /// The model with a layer's matrices computed once and held in BF16, which runs fastest and is all but exact.
@@ -198,7 +206,7 @@ Activities refit(const Model& source, const Model& rescaled, const Windows& wind
   States states = embed(source, windows, compute);
   std::vector<Fitter> fitters;
   for (size_t i = 0; i < outputs.size(); ++i)
-    fitters.emplace_back(outputs[i], [&deliver, i](const Weight& weight) { deliver(i, weight); }, compute, tick).start(states);
+    fitters.emplace_back(outputs[i], [&deliver, i](const Weight& weight) { deliver(i, weight); }, compute, tick).start(source, states);
 
   Activities activities;
   for (; layer < source.settings.layer_count; ++layer) {

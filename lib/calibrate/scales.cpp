@@ -4,12 +4,13 @@
 #include <cmath>
 
 #include "lib/calibrate/kernels.h"
-#include "lib/calibrate/knob.h"
 #include "lib/calibrate/stage.h"
 
 namespace lfm {
 namespace {
 
+/// A factor is this power of the channel's activation over its weights' size.
+constexpr float kPower = 0.33F;
 constexpr int64_t kSampledRows = 512;
 /// An expert's own activity counts for half once it has seen this many tokens.
 constexpr float kTokensOfPrior = 32;
@@ -56,8 +57,6 @@ std::optional<Rescaling> choose_factors(const Model& model, const Junction& junc
   }
   if (std::ranges::max(tokens) == 0) return std::nullopt;
 
-  const bool inner = junction.input == Input::MixerInner || junction.input == Input::FeedForwardInner;
-  const float alpha = inner ? KNOB("ALPHA2", 0.3) : KNOB("ALPHA", 0.3), beta = inner ? KNOB("BETA2", 0.3) : KNOB("BETA", 0.3);
   Rescaling rescaling{junction, std::vector<float>(junction.channels)};
   const size_t run = inputs.size() / tokens.size();
   for (size_t part = 0; part < tokens.size(); ++part) {
@@ -65,7 +64,7 @@ std::optional<Rescaling> choose_factors(const Model& model, const Junction& junc
     normalize(std::span(sizes).subspan(part * run, run), 0.02F);
     const float trust = tokens[part] / (tokens[part] + kTokensOfPrior);
     for (size_t i = part * run; i < (part + 1) * run; ++i)
-      rescaling.factors[i] = std::pow(inputs[i], trust * alpha / 2) / std::pow(sizes[i], trust * beta / 2);
+      rescaling.factors[i] = std::pow(inputs[i] / sizes[i], trust * kPower / 2);
   }
   return rescaling;
 }

@@ -2,10 +2,8 @@
 
 #include <algorithm>
 #include <cmath>
-#include <cstdio>
 
 #include "lib/calibrate/kernels.h"
-#include "lib/calibrate/knob.h"
 #include "lib/calibrate/metric.h"
 #include "lib/calibrate/moments.h"
 #include "lib/calibrate/scales.h"
@@ -16,7 +14,7 @@
 namespace lfm {
 namespace {
 
-constexpr int64_t kObservedWindows = 28, kObservedTokens = 128;
+constexpr int64_t kObservedWindows = 28, kObservedTokens = 128, kProbeWindows = 4, kProbeTokens = 96;
 /// A matrix is rounded this many rows at a time, and the types are compared on a few.
 constexpr int64_t kChunkRows = 2048, kComparedRows = 32, kComparedExperts = 2;
 
@@ -43,6 +41,12 @@ double disturbance_of(std::span<const float> change, std::span<const float> righ
   return sum;
 }
 
+std::vector<float> inverses_of(std::span<const float> factors) {
+  std::vector<float> inverses(factors.size());
+  std::ranges::transform(factors, inverses.begin(), [](float factor) { return 1 / factor; });
+  return inverses;
+}
+
 class Surveyor {
  public:
   Surveyor(const Model& model, const Windows& windows, const SurveyOptions& options, Compute compute)
@@ -52,9 +56,9 @@ class Surveyor {
     observed_ = embed(model, observed, compute);
     if (!options.sensitivities) return;
     // The probes take the ends of windows, which the rounding has not been fitted to.
-    probe_windows_ = spread_over(windows, KNOB("PW", 4));
+    probe_windows_ = spread_over(windows, kProbeWindows);
     for (std::vector<TokenId>& window : probe_windows_)
-      window.erase(window.begin() + 1, window.end() - std::min<int64_t>(std::ssize(window) - 1, KNOB("PT", 96) - 1));
+      window.erase(window.begin() + 1, window.end() - std::min<int64_t>(std::ssize(window) - 1, kProbeTokens - 1));
     reference_ = embed(model, probe_windows_, compute);
     probe_embedding();
   }
@@ -110,7 +114,6 @@ class Surveyor {
       for (const Part& part : probe.parts) disturbance += part.disturbance;
       for (const Part& part : probe.parts) {
         const double own = loss * part.disturbance / disturbance;
-        if (getenv("DUMP")) std::fprintf(stderr, "%s %.5f\n", model_.family->gguf_name(part.key.second, part.key.first).c_str(), own);
         // A tied embedding takes part twice.
         std::vector<TypeOption>& list = result.options[part.key];
         list.resize(part.options.size());
@@ -218,19 +221,18 @@ class Surveyor {
 
   Metric metric_of(Seen& seen, std::span<const float> factors) const {
     Moments::Sums sums = std::move(seen.moments).finish(pool_);
-    std::vector<float> inverses;
-    for (const float factor : factors) inverses.push_back(1 / factor);
+    const std::vector<float> inverses = inverses_of(factors);
     pool_.for_each(sums.products.rows, [&](int64_t row, int /*thread*/) {
       multiply_each(sums.products.row(row).first(row + 1), inverses.data(), inverses[row]);
     });
     return {std::move(sums.products), std::ssize(factors), sums.tokens, 0, pool_};
   }
 
-  /// The probes use the second smallest type, with its error enlarged until it stands clear of the runner's own.
+  /// The probes use the second smallest type, whose error stands clear of the runner's own.
   static constexpr size_t kProbedType = 1;
 
   static void make_relative(std::vector<TypeOption>& shares) {
-    const double probed = shares[kProbedType].loss * KNOB("GAIN", 1) * KNOB("GAIN", 1);
+    const double probed = shares[kProbedType].loss ;
     for (TypeOption& share : shares) share.loss = probed > 0 ? share.loss / probed : 0;
   }
 
@@ -251,12 +253,8 @@ class Surveyor {
     const Type type = candidate_types(values.columns)[kProbedType];
     fit(scaled, type);
     decode(type, bytes, scaled.values);
-    std::vector<float> inverses;
-    for (const float factor : factors) inverses.push_back(1 / factor);
-    for (int64_t row = 0; row < scaled.rows; ++row) {
-      multiply_each(scaled.row(row), inverses.data(), KNOB("GAIN", 1));
-      cpu::add_scaled(values.row(row).data(), 1 - KNOB("GAIN", 1), values.columns, scaled.row(row).data());
-    }
+    const std::vector<float> inverses = inverses_of(factors);
+    for (int64_t row = 0; row < scaled.rows; ++row) multiply_each(scaled.row(row), inverses.data(), 1);
     values = std::move(scaled);
   }
 

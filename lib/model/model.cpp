@@ -88,6 +88,7 @@ std::optional<Model> describe_model(const Checkpoint& checkpoint, Findings& find
     check_ranges(model);
     bind_weights(checkpoint, config, model, own);
     model.calibration = without_bom((checkpoint.container == Container::Gguf ? checkpoint.metadata.string(kCalibrationKey) : checkpoint.asset(kCalibrationAsset)).value_or(""));
+ if (!own.first_error()) read_calibration(model, model.calibration);
   });
   findings.all.insert(findings.all.end(), own.all.begin(), own.all.end());
   return own.first_error() ? std::nullopt : std::optional(std::move(model));

@@ -1,6 +1,7 @@
 #include "lib/model/rescale.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <sstream>
 
@@ -104,17 +105,19 @@ std::vector<Rescaling> read_calibration(const Model& model, const std::string& r
   if (!record.starts_with(kHeading) || record.find_first_of("\r\n") != kHeading.size())
     throw Error(model.where, "its record of calibration has an unknown version", "Use a newer lfmtool");
   const std::vector<Junction> junctions = junctions_of(model);
+  std::array<float, 256> factor_of{};
+  for (size_t i = 0; i < kLetters.size(); ++i)
+    factor_of[kLetters[i]] = std::exp2((static_cast<float>(i) - kLetterOfOne) / kLettersPerDoubling);
   auto next = junctions.begin();
   std::istringstream words(record.substr(kHeading.size()));
   for (std::string name, letters; words >> name;) {
     next = std::find_if(next, junctions.end(), [&](const Junction& one) { return name_of(one, model) == name; });
-    if (!(words >> letters) || next == junctions.end() || std::ssize(letters) != next->channels ||
-        letters.find_first_not_of(kLetters) != std::string::npos) {
+    words >> letters;
+    std::vector<float> factors;
+    for (const unsigned char letter : letters) factors.push_back(factor_of[letter]);
+    if (!words || next == junctions.end() || std::ssize(factors) != next->channels || std::ranges::count(factors, 0.0F) > 0)
       throw Error(model.where, "the record of calibration does not fit the model at " + name, "Convert it again");
-    }
-    Rescaling& rescaling = rescalings.emplace_back(Rescaling{*next++});
-    for (const char letter : letters)
-      rescaling.factors.push_back(std::exp2((static_cast<float>(kLetters.find(letter)) - kLetterOfOne) / kLettersPerDoubling));
+    rescalings.push_back({*next++, std::move(factors)});
   }
   return rescalings;
 }
@@ -128,6 +131,18 @@ Model with_calibration(Model model, const std::string& record) {
   for (const Rescaling& rescaling : read_calibration(model, record)) apply(rescaling, model);
   model.calibration = record;
   return model;
+}
+
+double calibration_leeway(const Model& model, const std::function<Type(const Weight&)>& type_of) {
+  double sum = 0, count = 0;
+  for (const Weight& weight : model.weights) {
+    const Type type = type_of(weight);
+    if (!is_quantized(type)) continue;
+    const double loss = 1.6 * std::exp2(-bits_per_value(type));
+    sum += static_cast<double>(weight.tensor.elements()) * loss * loss;
+    count += static_cast<double>(weight.tensor.elements());
+  }
+  return count > 0 ? std::sqrt(sum / count) : 0;
 }
 
 }  // namespace lfm

@@ -1,6 +1,7 @@
 // Factors that move from one tensor to the matrices after it, and leave the model's function as it is.
 #pragma once
 
+#include <functional>
 #include <span>
 #include <string>
 #include <vector>
@@ -41,5 +42,9 @@ std::vector<Rescaling> read_calibration(const Model& model, const std::string& r
 
 /// The model under `record` in place of its own. An empty one gives the original scales. Only views are made.
 Model with_calibration(Model model, const std::string& record);
+
+/// How far calibration may move a row on purpose, to make up for other matrices, as a share of its size: about what
+/// rounding loses on average, over the weights that `type_of` gives a block type. `verify` allows for that much.
+double calibration_leeway(const Model& model, const std::function<Type(const Weight&)>& type_of);
 
 }  // namespace lfm

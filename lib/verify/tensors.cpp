@@ -6,6 +6,7 @@
 #include <numeric>
 
 #include "lib/check/chunks.h"
+#include "lib/model/rescale.h"
 #include "lib/model/views.h"
 #include "lib/verify/thresholds.h"
 #include "lib/verify/twin.h"
@@ -49,19 +50,6 @@ Sums sum_block(const float* source, const float* file, const float* twin, int64_
   return {total(energy), total(error), total(expected) + kLeastLoss * count};
 }
 
-/// The square of how far calibration may move a matrix on purpose, to make up for the others: as far as the file's
-/// types round on average.
-double leeway_of(const Model& file) {
-  double sum = 0, count = 0;
-  for (const Weight& weight : file.weights) {
-    if (file.calibration.empty() || !is_quantized(weight.tensor.type)) continue;
-    const auto values = static_cast<double>(weight.tensor.elements());
-    sum += values * std::pow(thresholds::kLossAtNoBits * std::exp2(-bits_per_value(weight.tensor.type)), 2);
-    count += values;
-  }
-  return count > 0 ? sum / count : 0;
-}
-
 Sums compare_chunk(const Tensor& source, const Tensor& file, const RowChunk& chunk, double leeway, Buffers& buffers) {
   for (std::vector<float>* buffer : {&buffers.source, &buffers.file, &buffers.twin}) buffer->resize(chunk.values);
   source.read_floats(chunk.first_row, buffers.source);
@@ -91,7 +79,7 @@ Sums compare_chunk(const Tensor& source, const Tensor& file, const RowChunk& chu
   double usual_share = sums.energy > 0 ? sums.expected / sums.energy : 0;
   if (rounds && is_quantized(type) && type != Type::Q8_0)
     usual_share = std::max(usual_share, std::pow(thresholds::kSearchedBlockLoss, 2));
-  const double moved = is_quantized(file.type) ? leeway : 0, mean_energy = sums.energy / static_cast<double>(buffers.blocks.size());
+  const double moved = is_quantized(file.type) ? leeway * leeway : 0, mean_energy = sums.energy / static_cast<double>(buffers.blocks.size());
   sums.expected += moved * sums.energy;
   const auto row_of = [&](int64_t i) { return chunk.first_row + i * block / file.row_length(); };
   for (int64_t i = 0; i < std::ssize(buffers.blocks); ++i) {
@@ -158,7 +146,7 @@ void judge(const TensorError& tensor, std::optional<int64_t> zeroed_row, double 
   } else if (tensor.worst_block > thresholds::kBlockError) {
     stage.failures.push_back(fmt::format("{} has a block in row {} that is off by {:.0f} times what {} should lose",
                                          tensor.name, tensor.worst_row, tensor.worst_block, type));
-  } else if (is_quantized(tensor.type) && tensor.error > 8 * std::exp2(-bits_per_value(tensor.type)) + 2 * std::sqrt(leeway)) {
+  } else if (is_quantized(tensor.type) && tensor.error > 8 * std::exp2(-bits_per_value(tensor.type)) + 2 * leeway) {
     // This bound owes nothing to our encoder, so it also stands if that is at fault.
     stage.warnings.push_back(
         fmt::format("{} loses {:.3g}%, which is far more than {} usually does", tensor.name, 100 * tensor.error, type));
@@ -172,7 +160,7 @@ std::vector<TensorError> compare_tensors(const Model& source, const Model& file,
   const Pairs pairs = match(source, file, stage);
   std::vector<Sums> totals(pairs.files.size());
   std::vector<Buffers> buffers(pool.size());
-  const double leeway = leeway_of(file);
+  const double leeway = file.calibration.empty() ? 0 : calibration_leeway(file, [](const Weight& weight) { return weight.tensor.type; });
  std::mutex mutex;
   for_each_chunk(pairs.files, pool, "comparing tensors", progress, [&](const RowChunk& chunk, int thread) {
     const Sums sums = compare_chunk(pairs.sources[chunk.tensor], pairs.files[chunk.tensor], chunk, leeway, buffers[thread]);

@@ -12,9 +12,6 @@ inline constexpr double kLayerError = 2;
 /// An encoder that weighs its values may give up much of a block, so one is never expected to lose less than this.
 inline constexpr double kSearchedBlockLoss = 0.05;
 
-/// A block type of b bits loses about this over 2^b.
-inline constexpr double kLossAtNoBits = 1.6;
-
 /// A mean KL below this is the noise of float arithmetic and a 16-bit cache.
 inline constexpr double kKlNoise = 1e-4;
 inline constexpr double kLayerNoise = 2e-3;

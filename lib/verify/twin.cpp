@@ -52,7 +52,9 @@ Model arranged_like(Model source, const Model& file, bool as_gguf) {
   std::erase_if(source.weights, [](const Weight& weight) { return weight.role == Role::RopeDivisors; });
   if (file.find(Role::Head) != nullptr && source.find(Role::Head) == nullptr)
     source.weights.insert(source.weights.begin(), Weight{Role::Head, kNoLayer, source.head()});
-  return with_calibration(std::move(source), file.calibration);
+  // A record that does not fit the source belongs to other shapes, which the tensors' comparison reports.
+  Findings().attempt("calibration", [&] { source = with_calibration(source, file.calibration); });
+  return source;
 }
 
 Model rounded(Model model, const std::function<Type(const Weight&)>& type_of) {

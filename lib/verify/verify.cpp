@@ -166,7 +166,7 @@ class Verifier::Job {
     if (!file_.model) {
       stage.summary = "the file's tensors do not form a model";
     } else if (source_ != nullptr) {
-      attempt(stage, [&] { result_.tensor_errors = compare_tensors(arranged_source(), *file_.model, pool_, progress_, stage); });
+      result_.tensor_errors = compare_tensors(arranged_source(), *file_.model, pool_, progress_, stage);
     } else {
       take_findings(file_.values, stage);
       stage.ran = record_.has_value();
