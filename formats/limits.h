@@ -24,6 +24,7 @@ inline constexpr int kJsonDepth = 128;
 inline constexpr int64_t kLayers = 4096;
 inline constexpr int64_t kExperts = 1 << 14;
 inline constexpr int64_t kDimension = 1 << 24;
+inline constexpr int64_t kStateDimension = 2048;  // Of a recurrent state, whose size no tensor bounds.
 inline constexpr int64_t kVocabularyTokens = 1 << 22;
 inline constexpr uint64_t kSplitPatterns = 32;
 inline constexpr uint32_t kSplitSteps = 1 << 28;      // For one match of a split pattern.

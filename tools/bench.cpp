@@ -83,9 +83,16 @@ class Bench final : public Command {
     }
     if (!decodes.empty()) {
       const Settings& settings = runner.program.settings;
-      const int64_t cached = std::ranges::count(settings.layers, Mixer::Attention, &LayerKind::mixer) * 2 *
-                             settings.kv_heads * settings.head_size * (exact_ ? 4 : 2);
-      const uint64_t bytes = runner.program.bytes_per_token() + cached * (context_ + new_tokens_ / 2);
+      const int64_t positions = context_ + new_tokens_ / 2;
+      const int64_t position_bytes = 2 * settings.kv_heads * settings.head_size * (exact_ ? 4 : 2);
+      uint64_t bytes = runner.program.bytes_per_token();
+      for (const LayerKind& layer : settings.layers) {
+        if (layer.mixer == Mixer::Attention) {
+          bytes += position_bytes * (layer.windowed ? std::min(positions, settings.window) : positions);
+        } else {
+          bytes += settings.state_heads * settings.state_size * settings.state_head_size * sizeof(float);
+        }
+      }
       const double traffic = median(decodes) * bytes;
       result.update({{"decode_tokens_per_second", median(decodes)},
                      {"bytes_per_token", bytes},

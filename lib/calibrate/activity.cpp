@@ -8,6 +8,7 @@
 
 #include "formats/gguf.h"
 #include "lib/calibrate/kernels.h"
+#include "lib/model/forms.h"
 #include "lib/model/views.h"
 
 namespace lfm {
@@ -60,6 +61,12 @@ Entries read_older_entries(const ByteSource& file) {
 
 bool is_head(const Weight& weight, const Model& model) { return &weight.tensor == &model.head(); }
 
+/// A file has the columns of a delta rule's last matrix in a GGUF's order, which the model may lack.
+std::vector<float> reordered(const std::vector<float>& sums, const Model& model, bool tiled) {
+  if (model.heads_tiled || !model.settings.has(Mixer::DeltaNet)) return sums;
+  return with_tiled_columns(constant("sums", sums), model.settings, tiled).read_floats();
+}
+
 }  // namespace
 
 Activity::Activity(const Weight& weight)
@@ -98,6 +105,7 @@ Activities read_imatrix(const SourcePtr& file, const Model& model) {
     if (!std::ranges::all_of(found.sums, is_sound) || !std::ranges::all_of(found.counts, is_sound))
       throw Error(file->name(), "it has a negative or non-finite value for " + name, kFix);
     found.columns = wanted.columns;
+    if (weight.role == Role::RecurrentOut) found.sums = reordered(found.sums, model, false);
     activities[{weight.layer, weight.role}] = std::move(found);
   }
   if (!entries.empty()) throw Error(file->name(), "the model has no tensor " + entries.begin()->first, kFix);
@@ -116,7 +124,7 @@ std::string write_imatrix(const Activities& activities, const Model& model, cons
   for (const auto& [key, activity] : activities) {
     const std::string name = model.family->gguf_name(key.second, key.first);
     const int64_t experts = std::ssize(activity.counts);
-    tensors.emplace_back(constant(name + std::string(kSums), activity.sums)).shape = {experts, activity.columns};
+    tensors.emplace_back(constant(name + std::string(kSums), key.second == Role::RecurrentOut ? reordered(activity.sums, model, true) : activity.sums)).shape = {experts, activity.columns};
     tensors.emplace_back(constant(name + std::string(kCounts), activity.counts)).shape = {experts, 1};
   }
   GgufLayout layout = lay_out_gguf(metadata, tensors);

@@ -212,7 +212,7 @@ Activities refit(const Model& source, const Model& rescaled, const Windows& wind
   for (; layer < source.settings.layer_count; ++layer) {
     const Stage stage(source, layer, compute);
     const Model held = with_layer_held(rescaled, layer, compute.pool);
-    for (const StepInputs& inputs : kStepInputs) {
+    for (const StepInputs& inputs : stage.steps()) {
       const States before = states;
       for (std::vector<float>& state : states) {
         tick();

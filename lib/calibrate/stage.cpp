@@ -56,7 +56,7 @@ std::vector<float> Stage::logits(std::span<const float> state) const {
 }
 
 bool Stage::adds_product(size_t step) const {
-  return !std::holds_alternative<RoutedStep>(program_->steps[step].operation);
+  return !std::holds_alternative<RoutedStep>(program_->steps[step].operation) && program_->steps[step].post_norm.empty();
 }
 
 std::vector<Weight> weights_reading(const Model& model, int layer, Input input) {

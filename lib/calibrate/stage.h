@@ -36,6 +36,9 @@ class Stage {
   /// `kNoLayer` is the head.
   Stage(const Model& model, int layer, Compute compute);
 
+  /// A layer without a feed-forward has only the first.
+  std::span<const StepInputs> steps() const { return std::span(kStepInputs).first(program_->steps.size()); }
+
   /// Throws if the result is not finite.
   void run(size_t step, std::vector<float>& state, const Observer& observer = {}) const;
   /// What a step's first matrices, or the head, multiply.

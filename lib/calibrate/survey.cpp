@@ -65,7 +65,7 @@ class Surveyor {
 
   void add_layer(int layer, const std::function<void()>& tick) {
     const Stage stage(model_, layer, compute_);
-    for (const StepInputs& inputs : kStepInputs) {
+    for (const StepInputs& inputs : stage.steps()) {
       Observed observed;
       for (std::vector<float>& state : observed_) {
         tick();

@@ -73,9 +73,8 @@ void check_config(Checked& checked) {
                            : stated.is_string() ? stated.get<std::string>()
                                                 : "";
   const auto key = gguf ? &Family::gguf_architecture : &Family::model_type;
-  const auto families = all_families();
-  const auto family = std::ranges::find(families, name, key);
-  if (!name.empty() && family == families.end()) {
+  const Family* family = find_family(name, key);
+  if (!name.empty() && family == nullptr) {
     checked.config.skipped = unknown_family(checkpoint.where, name, key).cause();
     return;
   }
@@ -84,7 +83,7 @@ void check_config(Checked& checked) {
     // The tensors of a file that did not open are reported with that file.
     std::erase_if(findings.all, [](const Finding& finding) { return finding.id.starts_with("missing-"); });
     checked.config.skipped = "not all weight files can be read, so tensors may be missing unnoticed";
-  } else if (gguf && !checked.model && family != families.end()) {
+  } else if (gguf && !checked.model && family != nullptr) {
     repair_sizes(checkpoint, *family, checked.repairs);
   }
 }

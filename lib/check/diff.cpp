@@ -50,7 +50,7 @@ TensorMap by_stored_name(const Checkpoint& checkpoint) {
 /// In one row order, under the names that the family of `naming` has in a checkpoint, with a layer's experts as one.
 TensorMap by_role(const Model& model, const Model& naming) {
   TensorMap tensors;
-  for (const Weight& weight : with_pairs(model, false).weights) {
+  for (const Weight& weight : with_tiled_heads(with_pairs(model, false), false).weights) {
     const bool named = std::ranges::count(naming.family->tensors, weight.role, &TensorName::role) > 0;
     std::string name = (named ? naming : model).family->checkpoint_name(weight.role, weight.layer);
     if (is_expert(weight.role)) name.replace(name.rfind(".0."), 3, ".*.");

@@ -118,7 +118,7 @@ StringMap assets_from_gguf(const Checkpoint& source, const Model& model) {
 /// Changes only what the conversion has made untrue, and leaves the text alone if that is nothing.
 void update_config(std::string& text, const Plan& plan) {
   const Json original = parse_json_object(text, kConfig);
-  Json config = original;
+  Json config = language_config(original, kConfig);
   config.erase("quantization_config");
   const Model& model = plan.model;
   if (!model.settings.tied_head) {
@@ -135,7 +135,7 @@ void update_config(std::string& text, const Plan& plan) {
     config[config.contains("torch_dtype") ? "torch_dtype" : "dtype"] = name;
     if (config.contains("dtype")) config["dtype"] = name;
   }
-  if (config != original) text = dump_json(config, 2) + "\n";
+  if (config != original) text = dump_config(config);
 }
 
 }  // namespace
@@ -163,6 +163,7 @@ GgufMetadata metadata_for(const Checkpoint& source, const Plan& plan) {
     for (const auto& [key, value] : source.metadata.entries()) {
       if (!key.starts_with("split.")) metadata.append(key, value);
     }
+    forget_spare_layers(plan.model, metadata);
   } else {
     write_gguf_settings(plan.model, metadata);
     const std::string& name = source.bundle ? source.bundle->info.source : source.location.name;

@@ -157,6 +157,8 @@ Conversion plan_conversion(const Checkpoint& source, const Model& model, const C
 
 Converted convert(const Checkpoint& source, Model model, const ConvertOptions& options, const Progress& progress) {
   drop_redundant_head(model);
+  // Calibration and an imatrix must see the columns in the output's order.
+  model = with_tiled_heads(std::move(model), container_of(options.output) == Container::Gguf);
   Converted result{plan_conversion(source, model, options).artifacts};
   const std::vector<Artifact>& artifacts = result.artifacts;
   const auto check_outputs = [&](int copies) {

@@ -37,7 +37,7 @@ Hints::Hints(const Json& config) {
     for (const auto& item : section->items()) values[prefix + item.key()] = item.value();
   };
   lay(&config, "");
-  for (const char* section : {"text_config", "llm_config", "language_config"}) lay(member(&config, section), "");
+  for (const char* section : {"text_config", "llm_config", "language_config", "lfm"}) lay(member(&config, section), "");
   for (const std::string section : {"ffn_config", "linear_attn_config", "quantization_config"}) {
     if (const auto found = values.find(section); found != values.end()) lay(&found->second, section + ".");
   }

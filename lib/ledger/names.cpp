@@ -101,7 +101,9 @@ std::optional<Part> tower(Segments outer) {
       mentions(outer, {"vision", "visual", "image_", "multi_modal_projector", "mm_projector", "connector"})) {
     return Part::Vision;
   }
-  if (outer.front() == "a" || mentions(outer, {"audio", "conformer"})) return Part::Audio;
+  // LFM3-Audio's own names for its encoder and projector.
+  const bool hears = outer.size() > 1 && ((outer[0] == "encoder" && is_one_of(outer[1], {"lfm", "downsample"})) || (outer[0] == "mlp" && outer[1] == "model"));
+  if (hears || outer.front() == "a" || mentions(outer, {"audio", "conformer", "depthformer", "depth_", "codebook"})) return Part::Audio;
   return std::nullopt;
 }
 

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <map>
 #include <nlohmann/json.hpp>
+#include <set>
 #include <unordered_map>
 
 #include "lib/model/gguf_settings.h"
@@ -57,16 +58,38 @@ Tensor apply_scales(const Tensor& tensor, const Tensor& scales, const Shape& sta
   });
 }
 
+constexpr std::string_view kPlainPrefix = "model.";
+
+/// Where a wrapper keeps the language model's layers and its head.
+struct Nesting {
+  std::string_view prefix, before_head;
+};
+constexpr Nesting kNestings[] = {{"model.language_model.", ""}, {"lfm.model.", "lfm."}};
+
+std::string explain(const Dimension& dimension, const Model& model) {
+  std::string text =
+      model.explain(dimension.first) + (dimension.second ? " and " + model.explain(dimension.second) : "");
+  for (const Dimension& term : dimension.plus) {
+    if (term.first != dimension.first) text += " and " + explain({term.first, term.second}, model);
+  }
+  return text;
+}
+
 class Binder {
  public:
-  Binder(const Checkpoint& checkpoint, const Json& config, Model& model)
-      : model_(model), gguf_(checkpoint.container == Container::Gguf) {
+  Binder(const Checkpoint& checkpoint, const Json& config, bool is_wrapped, Model& model)
+      : model_(model), gguf_(checkpoint.container == Container::Gguf), is_wrapped_(is_wrapped) {
     stored_.reserve(checkpoint.tensors.size());
     for (const Tensor& tensor : checkpoint.tensors) {
       // These repeat what the settings say.
       const bool derived = tensor.name.ends_with("rotary_emb.inv_freq") || (gguf_ && tensor.name == kRopeDivisorsName);
       stored_.emplace(tensor.name, Stored{&tensor, derived});
+      for (const Nesting& nesting : kNestings) {
+        if (!model.family->wrappers.empty() && tensor.name.starts_with(nesting.prefix)) nesting_ = nesting;
+      }
     }
+
+    if (gguf_) spare_layers_ = spare_layers(checkpoint.metadata, *model.family);
     if (const auto found = config.find("quantization_config"); found != config.end() && found->is_object()) {
       const Json method = found->value("quant_method", Json());
       scheme_ = method.is_string() ? method.get<std::string>() : "an unnamed scheme";
@@ -96,11 +119,25 @@ class Binder {
   }
 
   void report(const Checkpoint& checkpoint, Findings& findings) {
+    std::set<std::string> parts;
+    int64_t left_out = 0;
     for (const Tensor& tensor : checkpoint.tensors) {
       if (stored_.at(tensor.name).claimed) continue;
+      if (const std::string& name = tensor.name; is_spare(name)) {
+        const bool is_nested = gguf_ || name.starts_with(kPlainPrefix);
+        parts.insert(name.substr(0, name.find('.', is_nested ? name.find('.') + 1 : 0)));
+        ++left_out;
+        continue;
+      }
       add("unknown-tensor", "",
           fmt::format("tensor {} has no place in this {} model", tensor.name, model_.family->model_type),
           "Correct the config, merge any adapter, or remove the tensor if it is not needed");
+    }
+    if (left_out > 0) {
+      findings.add("left-out", Severity::Warning, model_.where,
+                   fmt::format("only the language model is used, and {} tensors of {:.200} are left out", left_out,
+                               fmt::format("{}", fmt::join(parts, ", "))),
+                   "Keep the source if you need those parts");
     }
     if (!scheme_.empty() && !problems_.empty()) {
       findings.add("packed-weights", Severity::Error, model_.where,
@@ -130,7 +167,25 @@ class Binder {
   }
 
   std::string name_of(Role role, int layer, int64_t expert = 0) const {
-    return gguf_ ? model_.family->gguf_name(role, layer) : model_.family->checkpoint_name(role, layer, expert);
+    if (gguf_) return model_.family->gguf_name(role, layer);
+    std::string name = model_.family->checkpoint_name(role, layer, expert);
+    if (role == Role::Head) return std::string(nesting_.before_head) + name;
+    if (name.starts_with(kPlainPrefix)) name.replace(0, kPlainPrefix.size(), nesting_.prefix);
+    const TensorName& names = model_.family->names_of(role);
+    if (names.alias.empty() || stored_.contains(name)) return name;
+    const std::string other = name.substr(0, name.size() - names.checkpoint.size()) + std::string(names.alias);
+    return stored_.contains(other) ? other : name;
+  }
+
+  bool is_spare(const std::string& name) const {
+    for (int64_t i = 0; i < spare_layers_; ++i) {
+      if (name.starts_with(fmt::format("blk.{}.", model_.settings.layer_count + i))) return true;
+    }
+    // An unknown tensor beside the head may be its bias or its packed form.
+    if (is_wrapped_ && nesting_.prefix != kPlainPrefix)
+      return !name.starts_with(nesting_.prefix) && name.find("lm_head") == std::string::npos;
+    return std::ranges::any_of(model_.family->spare_prefixes,
+                               [&](std::string_view prefix) { return name.starts_with(prefix); });
   }
 
   const Tensor* claim(const std::string& name) {
@@ -140,10 +195,10 @@ class Binder {
     return found->second.tensor;
   }
 
-  std::optional<Tensor> take(const std::string& name, Role role) { return take(name, dimensions_of(role)); }
+  std::optional<Tensor> take(const std::string& name, Role role) { return take(name, role, dimensions_of(role)); }
 
   /// The tensor, if it is there and has these dimensions.
-  std::optional<Tensor> take(const std::string& name, const std::vector<Dimension>& dimensions) {
+  std::optional<Tensor> take(const std::string& name, Role role, const std::vector<Dimension>& dimensions) {
     const Tensor* stored = claim(name);
     if (stored == nullptr) {
       add("missing-tensor", "", "tensor " + name + " is missing", "Download the model again, or correct its config");
@@ -153,6 +208,11 @@ class Binder {
     // A depthwise convolution has a middle dimension of one.
     if (tensor.shape.size() == 3 && dimensions.size() == 2 && tensor.shape[1] == 1)
       tensor.shape.erase(tensor.shape.begin() + 1);
+    if (!is_quantizable(role) && !is_quantized(tensor.type)) {
+      const Shape plain = shape_of(role, model_.settings);
+      if (tensor.shape == checkpoint_shape(role, plain) || tensor.shape == gguf_shape(role, plain, model_.settings))
+        tensor.shape = plain;
+    }
     if (!has_shape(tensor, dimensions)) return std::nullopt;
     if (is_plain_float(tensor.type) || is_quantized(tensor.type)) return tensor;
     if (is_float8(tensor.type)) {
@@ -176,8 +236,7 @@ class Binder {
       if (wrong == nullptr && tensor.shape[expected.size() - 1] != expected.back()) wrong = &dimension;
     }
     if (wrong == nullptr) return true;
-    const std::string reason =
-        model_.explain(wrong->first) + (wrong->second ? " and " + model_.explain(wrong->second) : "");
+    const std::string reason = explain(*wrong, model_);
     add("shape-mismatch", reason,
         fmt::format("tensor {} has the shape {}, not {}, where {}", tensor.name, to_string(tensor.shape),
                     to_string(expected), reason),
@@ -199,7 +258,7 @@ class Binder {
     std::vector<Tensor> parts;
     for (int64_t expert = 0; expert < model_.settings.experts; ++expert) {
       const std::string name = is_renamed ? stem + std::to_string(expert) + renamed : name_of(role, layer, expert);
-      if (std::optional<Tensor> part = take(name, dimensions)) parts.push_back(std::move(*part));
+      if (std::optional<Tensor> part = take(name, role, dimensions)) parts.push_back(std::move(*part));
     }
     return std::ssize(parts) == model_.settings.experts ? std::optional(stack(std::move(parts))) : std::nullopt;
   }
@@ -208,7 +267,7 @@ class Binder {
   std::optional<Tensor> take_fused_half(const std::string& name, Role role) {
     std::vector<Dimension> dimensions = dimensions_of(role);
     dimensions[1].times = 2;
-    const std::optional<Tensor> fused = take(name, dimensions);
+    const std::optional<Tensor> fused = take(name, role, dimensions);
     if (!fused) return std::nullopt;
     const Settings& settings = model_.settings;
     std::vector<Tensor> parts;
@@ -225,11 +284,15 @@ class Binder {
   void bind(Role role, int layer, std::optional<Tensor> tensor) {
     if (!tensor) return;
     const Type stored = stored_.at(tensor->name).tensor->type;
+    if (const std::optional<ValueMap> map = model_.family->names_of(role).map; map && !gguf_)
+      tensor = map_values(*tensor, *map);
     model_.weights.push_back({role, layer, std::move(*tensor), stored});
   }
 
   Model& model_;
-  bool gguf_;
+  bool gguf_, is_wrapped_;
+  Nesting nesting_{kPlainPrefix, ""};
+  int64_t spare_layers_ = 0;
   std::unordered_map<std::string_view, Stored> stored_;
   std::string scheme_;
   Shape block_;
@@ -238,8 +301,8 @@ class Binder {
 
 }  // namespace
 
-void bind_weights(const Checkpoint& checkpoint, const Json& config, Model& model, Findings& findings) {
-  Binder binder(checkpoint, config, model);
+void bind_weights(const Checkpoint& checkpoint, const Json& config, bool is_wrapped, Model& model, Findings& findings) {
+  Binder binder(checkpoint, config, is_wrapped, model);
   binder.bind_all();
   binder.report(checkpoint, findings);
 }

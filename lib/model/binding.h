@@ -7,7 +7,7 @@
 namespace lfm {
 
 /// Fills `model.weights`. A tensor that is missing, misshapen or claimed by nothing is an error in `findings`.
-/// `config` is null for a GGUF.
-void bind_weights(const Checkpoint& checkpoint, const Json& config, Model& model, Findings& findings);
+/// `config` is null for a GGUF. In a wrapped model, what lies outside the language model is left out with a warning.
+void bind_weights(const Checkpoint& checkpoint, const Json& config, bool is_wrapped, Model& model, Findings& findings);
 
 }  // namespace lfm

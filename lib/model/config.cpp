@@ -15,15 +15,23 @@ namespace {
 using Kind = RopeScaling::Kind;
 constexpr std::string_view kRopeKinds[] = {"default", "linear", "llama3", "yarn"};
 
+/// Going through the shortest decimal keeps 1e-05 from becoming 9.999999747378752e-06.
+template <class T>
+Json tidy(T value) {
+  if constexpr (std::is_same_v<T, float>) return std::stod(fmt::format("{}", value));
+  return value;
+}
+
 /// The keys that every family spells alike.
 std::vector<ConfigKey> keys_of(const Family& family) {
   std::vector<ConfigKey> keys = {{&Settings::vocabulary, {"vocab_size"}},
                                  {&Settings::hidden, {"hidden_size"}},
                                  {&Settings::layer_count, {"num_hidden_layers"}},
-                                 {&Settings::context, {"max_position_embeddings"}},
-                                 {&Settings::heads, {"num_attention_heads"}},
-                                 {&Settings::kv_heads, {"num_key_value_heads"}},
-                                 {&Settings::head_size, {"head_dim"}}};
+                                 {&Settings::context, {"max_position_embeddings"}}};
+  if (family.attends())
+    keys.insert(keys.end(), {{&Settings::heads, {"num_attention_heads"}},
+                             {&Settings::kv_heads, {"num_key_value_heads"}},
+                             {&Settings::head_size, {"head_dim"}}});
   keys.insert(keys.end(), family.keys.begin(), family.keys.end());
   return keys;
 }
@@ -121,7 +129,60 @@ void check_echo(ConfigReader& config, const ConfigKey& echo, const Model& model)
   }
 }
 
+void refuse_unread(ConfigReader& config, const std::string& name) {
+  const Json* object = config.find(name);
+  if (object == nullptr || object->is_null()) return;
+  if (!object->is_object()) config.refuse(name, "is not an object");
+  for (const auto& item : object->items()) {
+    const std::string key = name + "." + item.key();
+    if (!item.value().is_null() && !config.was_read(key))
+      config.refuse(key, "is a rotary setting that is not implemented for this family");
+  }
+}
+
+void set_rotary_share(ConfigReader& config, const std::string& key, double share, Model& model) {
+  Settings& settings = model.settings;
+  const PartialRope effect = model.family->partial_rope;
+  if (share == 1) return;
+  if (effect == PartialRope::Refused) config.refuse(key, "is implemented only as 1");
+  if (!(share > 0 && share < 1)) config.refuse(key, "is out of range");
+  const auto turned = static_cast<int64_t>(share * settings.head_size);
+  if (effect == PartialRope::LeavesPairsStill) {
+    settings.still_pairs = settings.head_size / 2 - turned / 2;
+    return;
+  }
+  if (turned == 0 || turned % 2 != 0) config.refuse(key, "does not give a whole number of pairs");
+  settings.unpaired_values = settings.head_size - turned;
+}
+
+/// For a family whose `rope_parameters` has an object for each kind of attention.
+void read_rope_by_kind(ConfigReader& config, Model& model) {
+  const Json* parameters = config.find("rope_parameters");
+  const bool stated = parameters != nullptr && !parameters->is_null();
+  for (const bool windowed : {false, true}) {
+    const std::string name = windowed ? "rope_parameters.sliding_attention" : "rope_parameters.full_attention";
+    const std::string theta = name + ".rope_theta", share = name + ".partial_rotary_factor";
+    read_key(config, {windowed ? &Settings::window_rope_theta : &Settings::rope_theta, {theta}}, model);
+    if (stated && model.origins.back().defaulted && (!windowed || model.settings.has_window()))
+      config.refuse(theta, "is missing");
+    const std::string type = config.get<std::string>(name + ".rope_type").value_or("default");
+    if (type != "default" && type != "proportional")
+      config.refuse(name, "has the type " + type + ", which is not implemented");
+    const double value =
+        config.get<double>(share).value_or(stated || windowed ? 1 : model.family->default_rotary_share);
+    if (windowed && value != 1) config.refuse(share, "is implemented only as 1");
+    set_rotary_share(config, share, value, model);
+    refuse_unread(config, name);
+  }
+  refuse_unread(config, "rope_parameters");
+  for (const char* key : {"rope_scaling", "rope_theta", "partial_rotary_factor"}) {
+    if (config.find(key) != nullptr && !config.is_null(key))
+      config.refuse(key, "does not say which kind of attention it is for");
+  }
+}
+
 void read_rope(ConfigReader& config, Model& model) {
+  if (model.family->defaults.window > 0) return read_rope_by_kind(config, model);
   const Json* scaling_object = config.find("rope_scaling");
   const Json* parameters = config.find("rope_parameters");
   const bool legacy = scaling_object != nullptr && !scaling_object->empty();
@@ -149,8 +210,15 @@ void read_rope(ConfigReader& config, Model& model) {
     if (config.get<double>(key).value_or(value) != value)
       config.refuse(key, fmt::format("is implemented only as {}", value));
   };
-  only("partial_rotary_factor", 1);
-  only(stem + "partial_rotary_factor", 1);
+  const double outer_share = config.get<double>("partial_rotary_factor").value_or(model.family->default_rotary_share);
+  set_rotary_share(config, "partial_rotary_factor",
+                   config.get<double>(stem + "partial_rotary_factor").value_or(outer_share), model);
+  if (std::vector<int64_t>& sections = model.settings.rope_sections; !sections.empty()) {
+    config.find(stem + "mrope_interleaved");
+    sections = config.get<std::vector<int64_t>>(stem + "mrope_section").value_or(sections);
+    if (sections.size() != 3 || std::ranges::min(sections) < 0 || std::ranges::max(sections) > limits::kDimension)
+      config.refuse(stem + "mrope_section", "is not a list of three sizes");
+  }
   if (scaling.kind != Kind::None) scaling.factor = required("factor");
   if (scaling.kind == Kind::Llama3 || scaling.kind == Kind::Yarn) {
     scaling.original_context =
@@ -164,27 +232,57 @@ void read_rope(ConfigReader& config, Model& model) {
     only(stem + "beta_fast", 32);
     only(stem + "beta_slow", 1);
   }
-  if (object == nullptr || !object->is_object()) return;
-  for (const auto& item : object->items()) {
-    if (!item.value().is_null() && !config.was_read(stem + item.key())) {
-      config.refuse(stem + item.key(), "is a rotary setting that is not implemented for this family");
-    }
+  refuse_unread(config, name);
+}
+
+void write_rope(const Settings& settings, const Family& family, Json& config) {
+  const RopeScaling& scaling = settings.rope_scaling;
+  Json rope = {{"rope_type", kRopeKinds[static_cast<size_t>(scaling.kind)]}, {"rope_theta", tidy(settings.rope_theta)}};
+  if (family.partial_rope != PartialRope::Refused) {
+    const int64_t turned = settings.rotary_size() - 2 * settings.still_pairs;
+    double share = static_cast<double>(turned) / settings.head_size;
+    if (static_cast<int64_t>(share * settings.head_size) < turned) share = std::nextafter(share, 1.0);
+    rope["partial_rotary_factor"] = share;
+  }
+  if (family.defaults.window > 0) {
+    const Json windowed = {{"rope_type", "default"}, {"rope_theta", tidy(settings.window_rope_theta)}};
+    rope["rope_type"] = "proportional";
+    config["rope_parameters"] = {{"full_attention", rope}, {"sliding_attention", windowed}};
+    return;
+  }
+  if (!settings.rope_sections.empty())
+    rope.update({{"mrope_section", settings.rope_sections}, {"mrope_interleaved", true}});
+  if (scaling.kind != Kind::None) rope["factor"] = tidy(scaling.factor);
+  if (scaling.original_context > 0) rope["original_max_position_embeddings"] = scaling.original_context;
+  if (scaling.kind == Kind::Llama3) {
+    rope["low_freq_factor"] = tidy(scaling.low_frequency_factor);
+    rope["high_freq_factor"] = tidy(scaling.high_frequency_factor);
+  }
+  // Both generations of keys: transformers 4 would silently take its default for a theta that it cannot find.
+  config["rope_theta"] = rope["rope_theta"];
+  config[scaling.kind == Kind::None ? "rope_parameters" : "rope_scaling"] = rope;
+}
+
+/// Encoders, drafts and classifiers borrow the `model_type` of a model that writes text.
+void require_class(ConfigReader& config, const Family& family, const std::string& where) {
+  const std::vector<std::string> names =
+      config.get<std::vector<std::string>>("architectures").value_or(std::vector<std::string>());
+  for (const std::string& name : names) {
+    if (lowercase(name) == lowercase(family.class_name) ||
+        std::ranges::count(family.wrappers, name, &Wrapper::class_name) > 0)
+      continue;
+    throw Error(where,
+                fmt::format("the architecture is {}, which does not generate text as {} does", name, family.class_name),
+                "Use the checkpoint of the causal language model");
   }
 }
 
-const Family& find_family(ConfigReader& config, const std::string& where) {
+const Family& read_family(ConfigReader& config, const std::string& where) {
   const std::optional<std::string> type = config.get<std::string>("model_type");
   if (!type) config.refuse("model_type", "is missing");
-  const auto families = all_families();
-  const auto family = std::ranges::find(families, *type, &Family::model_type);
-  if (family == families.end()) throw unknown_family(where, *type, &Family::model_type);
-  for (const std::string& name :
-       config.get<std::vector<std::string>>("architectures").value_or(std::vector<std::string>())) {
-    if (lowercase(name) == lowercase(family->class_name)) continue;
-    throw Error(
-        where, fmt::format("the architecture is {}, which does not generate text as {} does", name, family->class_name),
-        "Use the checkpoint of the causal language model");
-  }
+  const Family* family = find_family(*type, &Family::model_type);
+  if (family == nullptr) throw unknown_family(where, *type, &Family::model_type);
+  require_class(config, *family, where);
   return *family;
 }
 
@@ -244,9 +342,56 @@ void ConfigReader::report_conflict(std::string_view winner, std::string_view los
                 "Delete the wrong one");
 }
 
+Json language_config(const Json& json, const std::string& where) {
+  Findings unused;
+  ConfigReader config(json, where, unused);
+  if (!json.contains("model_type") && json.contains("ssm_cfg")) return config_from_mamba_ssm(json, config);
+  const Family& family = read_family(config, where);
+  if (config.get<std::string>("model_type") == family.model_type) return json;
+  const char* name = json.contains("lfm") ? "lfm" : "text_config";
+  if (!json.value(name, Json()).is_object()) config.refuse(name, "is missing");
+  const std::string type_key = std::string(name) + ".model_type";
+  if (const auto type = config.get<std::string>(type_key); type && find_family(*type, &Family::model_type) != &family)
+    config.refuse(type_key, fmt::format("is {}, and only {} is implemented", *type, family.model_type));
+  Json inner = json[name];
+  inner["architectures"] = {family.class_name};
+  inner["model_type"] = family.model_type;
+  for (const char* key :
+       {"dtype", "quantization_config", "bos_token_id", "eos_token_id", "pad_token_id", "tie_word_embeddings"}) {
+    // A stored head is used in any case, so either level may declare the tie.
+    if (json.contains(key) && (inner.value(key, Json()).is_null() || json[key] == true)) inner[key] = json[key];
+  }
+  return inner;
+}
+
+bool read_layer_types(ConfigReader& config, std::string_view other_name, Mixer other, Settings& settings) {
+  const auto types = config.get<std::vector<std::string>>("layer_types");
+  if (!types) return false;
+  if (std::ssize(*types) != settings.layer_count)
+    config.refuse("layer_types",
+                  fmt::format("lists {} layers, but the model has {}", types->size(), settings.layer_count));
+  for (int64_t i = 0; i < settings.layer_count; ++i) {
+    const std::string& type = (*types)[i];
+    LayerKind& layer = settings.layers[i];
+    layer.windowed = type == "sliding_attention" && settings.window_rope_theta > 0;
+    layer.mixer = type == other_name ? other : Mixer::Attention;
+    if (type != other_name && type != "full_attention" && !layer.windowed)
+      config.refuse("layer_types", "has the unknown kind " + type);
+  }
+  return true;
+}
+
+void write_layer_types(const Settings& settings, std::string_view other_name, Json& config) {
+  for (const LayerKind& layer : settings.layers) {
+    config["layer_types"].push_back(layer.mixer != Mixer::Attention ? other_name
+                                    : layer.windowed                ? "sliding_attention"
+                                                                    : "full_attention");
+  }
+}
+
 void read_config(const Json& json, const std::string& where, Model& model, Findings& findings) {
   ConfigReader config(json, where, findings);
-  const Family& family = find_family(config, where);
+  const Family& family = read_family(config, where);
   model.family = &family;
   Settings& settings = model.settings = family.defaults;
   for (const ConfigKey& key : keys_of(family)) read_key(config, key, model);
@@ -256,7 +401,7 @@ void read_config(const Json& json, const std::string& where, Model& model, Findi
   settings.layers.resize(settings.layer_count);
   if (family.read_config != nullptr) family.read_config(config, settings);
 
-  findings.attempt("rope", [&] { read_rope(config, model); });
+  if (family.attends()) findings.attempt("rope", [&] { read_rope(config, model); });
   for (const ConfigKey& echo : family.echoes) findings.attempt("ignored-key", [&] { check_echo(config, echo, model); });
   std::vector<FixedKey> fixed_keys = family.fixed_keys;
   fixed_keys.insert(fixed_keys.end(), {{"is_causal", "true"}, {"is_encoder_decoder", "false"}});
@@ -276,30 +421,29 @@ void read_config(const Json& json, const std::string& where, Model& model, Findi
   }
 }
 
+std::string dump_config(const Json& config) {
+  Json marked = config;
+  const std::function<void(Json&)> mark = [&](Json& value) {
+    if (value.is_structured()) std::for_each(value.begin(), value.end(), mark);
+    if (value.is_number_float() && std::isinf(value.get<double>())) value = value > 0 ? "\1Infinity" : "\1-Infinity";
+  };
+  mark(marked);
+  std::string text = dump_json(marked, 2) + "\n";
+  for (const std::string_view word : {"Infinity", "-Infinity"}) {
+    const std::string quoted = fmt::format(R"("\u0001{}")", word);
+    for (size_t at = 0; (at = text.find(quoted, at)) != std::string::npos;) text.replace(at, quoted.size(), word);
+  }
+  return text;
+}
+
 Json write_config(const Model& model) {
   const Family& family = *model.family;
   const Settings& settings = model.settings;
-  // Going through the shortest decimal keeps 1e-05 from becoming 9.999999747378752e-06.
-  const auto tidy = [](auto value) { return Json::parse(fmt::format("{}", value)); };
-  const auto real = [&](float value) { return tidy(value).get<double>(); };
   Json config = {{"architectures", {family.class_name}}, {"model_type", family.model_type}};
-  for (const ConfigKey& key : keys_of(family)) {
-    Json& value = config[std::string(key.names.back())];
-    value = std::visit([&](auto member) { return tidy(settings.*member); }, key.field);
-    if (std::holds_alternative<float Settings::*>(key.field)) value = value.get<double>();
-  }
+  for (const ConfigKey& key : keys_of(family))
+    config[std::string(key.names.back())] = std::visit([&](auto member) { return tidy(settings.*member); }, key.field);
   if (family.write_config != nullptr) family.write_config(settings, config);
-  const RopeScaling& scaling = settings.rope_scaling;
-  Json rope = {{"rope_type", kRopeKinds[static_cast<size_t>(scaling.kind)]}, {"rope_theta", real(settings.rope_theta)}};
-  if (scaling.kind != Kind::None) rope["factor"] = real(scaling.factor);
-  if (scaling.original_context > 0) rope["original_max_position_embeddings"] = scaling.original_context;
-  if (scaling.kind == Kind::Llama3) {
-    rope["low_freq_factor"] = real(scaling.low_frequency_factor);
-    rope["high_freq_factor"] = real(scaling.high_frequency_factor);
-  }
-  // Both generations of keys: transformers 4 would silently take its default for a theta that it cannot find.
-  config["rope_theta"] = rope["rope_theta"];
-  config[scaling.kind == Kind::None ? "rope_parameters" : "rope_scaling"] = rope;
+  if (family.attends()) write_rope(settings, family, config);
   return config;
 }
 

@@ -1,6 +1,7 @@
 // A model family as data. The loader, the converter in both directions and the checker all read this one description.
 #pragma once
 
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -8,6 +9,7 @@
 
 #include "formats/json.h"
 #include "lib/model/roles.h"
+#include "lib/model/views.h"
 
 namespace lfm {
 
@@ -15,8 +17,12 @@ class ConfigReader;
 
 struct TensorName {
   Role role;
-  /// Within a layer these follow "model.layers.N." and "blk.N.". In an expert's name, `{}` is its number.
+  /// Within a layer these follow `Family::layer_stem` with the layer's number, and "blk.N.". In an expert's name, `{}`
+  /// is its number.
   std::string_view checkpoint, gguf;
+  /// What turns a checkpoint's values into those of a GGUF and of a `Model`.
+  std::optional<ValueMap> map = {};
+  std::string_view alias = {};  ///< Another name that checkpoints use.
 };
 
 struct ConfigKey {
@@ -30,9 +36,25 @@ struct FixedKey {
   std::string_view name, value;
 };
 
+/// A model that has the family's as its language model, beside towers for images or sound.
+struct Wrapper {
+  std::string_view model_type, class_name;
+};
+
+/// What a config's `partial_rotary_factor` does.
+enum class PartialRope : uint8_t { Refused, LeavesValuesUnpaired, LeavesPairsStill };
+
 struct Family {
   std::string_view model_type, class_name, gguf_architecture;
+  std::vector<Wrapper> wrappers;
+  std::string_view layer_stem = "model.layers.";
   std::vector<TensorName> tensors;
+  /// How the names of tensors start that generating text does not need.
+  std::vector<std::string_view> spare_prefixes;
+  /// The mixer of the layers that do not attend, if there can be any.
+  std::optional<Mixer> other_mixer;
+  PartialRope partial_rope = PartialRope::Refused;
+  float default_rotary_share = 1;
   /// The family's structure, and what transformers takes for an absent key. A zero is worked out from other settings.
   Settings defaults;
   std::vector<ConfigKey> keys;
@@ -52,18 +74,28 @@ struct Family {
   /// llama.cpp lets dense layers come before the routed ones, and needs a bias for the experts.
   bool gguf_leading_dense = false;
 
+  /// Adds names, in place of any that their roles had.
+  void name(std::initializer_list<TensorName> names);
+  bool attends() const { return defaults.heads > 0; }
+  const TensorName& names_of(Role role) const;
   std::string checkpoint_name(Role role, int layer, int64_t expert = 0) const;
   std::string gguf_name(Role role, int layer) const;
 };
 
 std::span<const Family> all_families();
+/// By its own `model_type` or a wrapper's, or by its GGUF architecture. Null if there is none.
+const Family* find_family(std::string_view name, std::string_view Family::*key);
 
 // One function for each family, under families/.
 Family lfm2_family();
 Family lfm2_moe_family();
+Family lfm3_family();
 Family llama_family();
+Family mamba2_family();
 Family qwen2_family();
 Family qwen3_family();
 Family qwen3_moe_family();
+Family qwen3_5_family();
+Family qwen3_5_moe_family();
 
 }  // namespace lfm

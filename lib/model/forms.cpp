@@ -30,6 +30,19 @@ void require_llama_cpp_support(const Model& model) {
   if (settings.rope_scaling.kind == RopeScaling::Kind::Llama3 && !family.gguf_pairs_adjacent) {
     refuse("it applies the llama3 rope type to Llama alone");
   }
+  if (family.defaults.window > 0 && !settings.has_window()) refuse("it needs a layer with a window");
+  for (const auto field : {&Settings::post_norms, &Settings::head_gates}) {
+    if (settings.*field != family.defaults.*field) refuse("it has no key for this: " + model.explain(field));
+  }
+  if (settings.has(Mixer::DeltaNet) && settings.state_size != settings.state_head_size) {
+    refuse("its delta rule needs keys and values of one size, and " + model.explain(&Settings::state_head_size));
+  }
+  if (!turns_every_pair(settings)) refuse("these rotary sections would leave some pairs unturned");
+}
+
+HeadRun heads_of(const Settings& settings, int64_t size, bool tiled) {
+  const int64_t members = settings.state_heads / settings.state_groups;
+  return tiled ? HeadRun{settings.state_groups, members, size} : HeadRun{members, settings.state_groups, size};
 }
 
 }  // namespace
@@ -41,6 +54,27 @@ Model with_pairs(Model model, bool adjacent) {
     const Role role = weight.role;
     if (role == Role::Query || role == Role::Key || role == Role::QueryBias || role == Role::KeyBias) {
       weight.tensor = pair_rows(weight.tensor, model.settings.head_size, adjacent);
+    }
+  }
+  return model;
+}
+
+Tensor with_tiled_columns(const Tensor& tensor, const Settings& settings, bool tiled) {
+  return transpose_heads(tensor, heads_of(settings, settings.state_head_size, tiled), true);
+}
+
+Model with_tiled_heads(Model model, bool tiled) {
+  const Settings& settings = model.settings;
+  if (std::exchange(model.heads_tiled, tiled) == tiled || settings.state_heads == settings.state_groups) return model;
+  for (Weight& weight : model.weights) {
+    if (weight.layer == kNoLayer || settings.layers[weight.layer].mixer != Mixer::DeltaNet) continue;
+    const Role role = weight.role;
+    if (role == Role::DeltaIn || role == Role::DeltaGate || role == Role::RecurrentTaps) {
+      weight.tensor = transpose_heads(weight.tensor, heads_of(settings, settings.state_head_size, tiled), false);
+    } else if (role == Role::DeltaStep || role == Role::DeltaRate || role == Role::StepBias || role == Role::Decay) {
+      weight.tensor = transpose_heads(weight.tensor, heads_of(settings, 1, tiled), false);
+    } else if (role == Role::RecurrentOut) {
+      weight.tensor = with_tiled_columns(weight.tensor, settings, tiled);
     }
   }
   return model;
@@ -70,9 +104,10 @@ Model in_gguf_form(Model model) {
   require_llama_cpp_support(model);
   const Family& family = *model.family;
   model = with_pairs(with_routed_scale_folded(std::move(model)), family.gguf_pairs_adjacent);
+  model = with_tiled_heads(std::move(model), true);
   Settings& settings = model.settings;
   std::vector<Weight> weights;
-  if (settings.rope_scaling.kind == RopeScaling::Kind::Llama3) {
+  if (settings.rope_scaling.kind == RopeScaling::Kind::Llama3 || family.partial_rope == PartialRope::LeavesPairsStill) {
     weights.push_back({Role::RopeDivisors, kNoLayer, constant(kRopeDivisorsName, rope_divisors(settings))});
   }
   for (Weight& weight : model.weights) {
@@ -90,7 +125,7 @@ Model in_gguf_form(Model model) {
 }
 
 Model in_checkpoint_form(Model model) {
-  model = with_pairs(std::move(model), false);
+  model = with_tiled_heads(with_pairs(std::move(model), false), false);
   const Family& family = *model.family;
   if (model.settings.has(FeedForward::Routed) && model.settings.gating != family.defaults.gating) {
     throw Error(model.where, fmt::format("a {} config cannot state this gating function", family.model_type),
@@ -102,7 +137,9 @@ Model in_checkpoint_form(Model model) {
     for (int64_t expert = 0; expert < (is_expert(weight.role) ? shape[0] : 1); ++expert) {
       Tensor tensor =
           is_expert(weight.role) ? slice_rows(weight.tensor, expert * shape[1], {shape[1], shape[2]}) : weight.tensor;
-      if (weight.role == Role::ConvTaps) tensor.shape = {shape[0], 1, shape[1]};
+      if (const std::optional<ValueMap> map = family.names_of(weight.role).map)
+        tensor = map_values(tensor, inverse(*map));
+      tensor.shape = checkpoint_shape(weight.role, tensor.shape);
       tensor.name = family.checkpoint_name(weight.role, weight.layer, expert);
       weights.push_back({weight.role, weight.layer, std::move(tensor), weight.stored, expert});
     }

@@ -13,6 +13,44 @@ namespace {
 
 using Kind = RopeScaling::Kind;
 
+constexpr const char* kKvHeads = "attention.head_count_kv";
+constexpr const char* kValueSize = "attention.value_length";
+constexpr const char* kWindow = "attention.sliding_window";
+constexpr const char* kWindowed = "attention.sliding_window_pattern";
+constexpr const char* kRecurrent = "attention.recurrent_layers";
+constexpr const char* kInterval = "full_attention_interval";
+constexpr const char* kInnerSize = "ssm.inner_size";
+constexpr const char* kSpareLayers = "nextn_predict_layers";
+constexpr const char* kLeadingDense = "leading_dense_block_count";
+constexpr const char* kGating = "expert_gating_func";
+constexpr const char* kRotarySize = "rope.dimension_count";
+constexpr const char* kSections = "rope.dimension_sections";
+constexpr const char* kScalingType = "rope.scaling.type";
+constexpr const char* kScalingFactor = "rope.scaling.factor";
+constexpr const char* kOriginalContext = "rope.scaling.original_context_length";
+
+std::string key_of(const Family& family, std::string_view name) {
+  return fmt::format("{}.{}", family.gguf_architecture, name);
+}
+
+/// Which layers are recurrent, where every `interval`th one attends.
+std::vector<bool> recurrent_layers(int64_t count, int64_t interval) {
+  std::vector<bool> recurrent(count);
+  for (int64_t i = 0; i < count; ++i) recurrent[i] = (i + 1) % interval != 0;
+  return recurrent;
+}
+
+template <class T, class Property>
+std::vector<T> by_layer(const Settings& settings, const Property& property) {
+  std::vector<T> values(settings.layers.size());
+  std::transform(settings.layers.begin(), settings.layers.end(), values.begin(), property);
+  return values;
+}
+
+std::vector<bool> recurrent_layers(const Settings& settings) {
+  return by_layer<bool>(settings, [](const LayerKind& layer) { return layer.mixer != Mixer::Attention; });
+}
+
 struct Key {
   std::string_view name;
   SettingField field;
@@ -26,11 +64,25 @@ std::vector<Key> keys_of(const Family& family) {
                            {"embedding_length", &Settings::hidden},
                            {"feed_forward_length", &Settings::dense_width, false},
                            {"attention.head_count", &Settings::heads},
-                           {"attention.key_length", &Settings::head_size, false},
+
                            {"attention.layer_norm_rms_epsilon", &Settings::norm_epsilon},
-                           {"rope.freq_base", &Settings::rope_theta, false},
+
                            {"vocab_size", &Settings::vocabulary, false}};
-  if (family.defaults.conv_taps > 0) keys.push_back({"shortconv.l_cache", &Settings::conv_taps});
+  if (family.attends()) {
+    keys.insert(keys.begin() + 5, {"attention.key_length", &Settings::head_size, false});
+    keys.insert(keys.end() - 1, {"rope.freq_base", &Settings::rope_theta, false});
+  }
+  if (family.other_mixer == Mixer::ShortConv) keys.push_back({"shortconv.l_cache", &Settings::conv_taps});
+  if (family.defaults.window > 0) {
+    keys.insert(keys.end(), {{kWindow, &Settings::window}, {"rope.freq_base_swa", &Settings::window_rope_theta}});
+  }
+  if (family.defaults.state_heads > 0) {
+    keys.insert(keys.end(), {{"ssm.conv_kernel", &Settings::conv_taps},
+                             {"ssm.state_size", &Settings::state_size},
+                             {"ssm.group_count", &Settings::state_groups},
+                             {"ssm.time_step_rank", &Settings::state_heads}});
+  }
+  if (family.defaults.shared_width > 0) keys.push_back({"expert_shared_feed_forward_length", &Settings::shared_width});
   if (family.defaults.experts > 0) {
     keys.insert(keys.end(), {{"expert_count", &Settings::experts},
                              {"expert_used_count", &Settings::experts_used},
@@ -38,15 +90,6 @@ std::vector<Key> keys_of(const Family& family) {
   }
   return keys;
 }
-
-constexpr const char* kKvHeads = "attention.head_count_kv";
-constexpr const char* kLeadingDense = "leading_dense_block_count";
-constexpr const char* kGating = "expert_gating_func";
-constexpr const char* kScalingType = "rope.scaling.type";
-constexpr const char* kScalingFactor = "rope.scaling.factor";
-constexpr const char* kOriginalContext = "rope.scaling.original_context_length";
-/// Keys that must repeat the head size.
-constexpr const char* kHeadSizeEchoes[] = {"attention.value_length", "rope.dimension_count"};
 
 class Reader {
  public:
@@ -57,22 +100,23 @@ class Reader {
     settings_ = model_.family->defaults;
     for (const Key& key : keys_of(*model_.family)) read_key(key);
     if (settings_.layer_count < 1 || settings_.layer_count > limits::kLayers) refuse("block_count", "is out of range");
+    stored_layers_ = settings_.layer_count;
+    settings_.layer_count -= spare_layers(metadata_, *model_.family);
+    if (settings_.layer_count < 1) refuse(kSpareLayers, "leaves no layer");
     if (settings_.head_size == 0 && settings_.heads > 0) settings_.head_size = settings_.hidden / settings_.heads;
-    if (settings_.rope_theta == 0) settings_.rope_theta = 1e4F;
+
     if (const Tensor* embedding = tensor(Role::Embedding, kNoLayer);
         embedding != nullptr && settings_.vocabulary == 0) {
       settings_.vocabulary = embedding->rows();
     }
-    for (const char* name : kHeadSizeEchoes) {
-      if (metadata_.integer(full(name)).value_or(settings_.head_size) != settings_.head_size) {
-        refuse(name, "differs from the head size, which is not implemented");
-      }
-    }
+    if (model_.family->attends() &&
+        metadata_.integer(full(kValueSize)).value_or(settings_.head_size) != settings_.head_size)
+      refuse(kValueSize, "differs from the head size, which is not implemented");
     if (!metadata_.boolean(full("attention.causal")).value_or(true))
       refuse("attention.causal", "is false, so this is an encoder");
     if (metadata_.integer(full("pooling_type")).value_or(0) > 0) refuse("pooling_type", "marks an embedding model");
-    if (metadata_.integer(full("attention.sliding_window")).value_or(0) > 0)
-      refuse("attention.sliding_window", "is not implemented for this family");
+    if (metadata_.integer(full(kWindow)).value_or(0) != settings_.window)
+      refuse(kWindow, "is not implemented for this family");
     settings_.tied_head = tensor(Role::Head, kNoLayer) == nullptr;
     model_.origins.push_back({&Settings::tied_head, "the absence of a head", false});
     if (std::ranges::count(model_.family->keys, SettingField(&Settings::qkv_bias), &ConfigKey::field) > 0) {
@@ -80,12 +124,18 @@ class Reader {
       settings_.output_bias = tensor(Role::AttentionOutBias, 0) != nullptr;
     }
     model_.pairs_adjacent = model_.family->gguf_pairs_adjacent;
-    read_layers();
-    read_rope_scaling();
+    model_.heads_tiled = true;
+    if (model_.family->defaults.state_heads > 0) read_state_head_size();
+    settings_.layers.assign(settings_.layer_count,
+                            {model_.family->other_mixer.value_or(Mixer::Attention), FeedForward::None});
+    if (!model_.family->attends()) return;
+    read_mixers();
+    read_feed_forwards();
+    read_rope();
   }
 
   void report_unread(Findings& findings) {
-    if (model_.origin_of(&Settings::rope_theta).defaulted) {
+    if (model_.family->attends() && model_.origin_of(&Settings::rope_theta).defaulted) {
       findings.add("missing-rope-base", Severity::Warning, model_.where,
                    full("rope.freq_base") + " is absent, so llama.cpp and lfmtool take 10000",
                    "Set it to the source's rope_theta with `lfmtool edit`");
@@ -132,14 +182,50 @@ class Reader {
     model_.origins.push_back({key.field, name, !present});
   }
 
-  void read_layers() {
+  void read_state_head_size() {
+    read_key({kInnerSize, &Settings::state_head_size});
+    model_.origins.back().key += " for each head";
+    if (settings_.state_heads < 1 || settings_.state_head_size % settings_.state_heads != 0)
+      refuse(kInnerSize, "is no multiple of the number of heads");
+    settings_.state_head_size /= settings_.state_heads;
+  }
+
+  /// One for each layer. Nothing if the key is absent.
+  std::optional<std::vector<bool>> read_flags(std::string_view name) {
+    const GgufValue* value = metadata_.find(full(name));
+    if (value == nullptr) return std::nullopt;
+    const auto* flags = std::get_if<std::vector<bool>>(std::get_if<GgufArray>(value));
+    if (flags == nullptr || std::ssize(*flags) != stored_layers_)
+      refuse(name, "does not have one boolean for each layer");
+    return *flags;
+  }
+
+  void read_mixers() {
     const auto stored = metadata_.integers(full(kKvHeads));
     model_.origins.push_back({&Settings::kv_heads, full(kKvHeads), !stored});
     std::vector<int64_t> kv_heads = stored.value_or(std::vector{settings_.heads});
-    if (kv_heads.size() == 1) kv_heads.assign(settings_.layer_count, int64_t{kv_heads[0]});
-    if (std::ssize(kv_heads) != settings_.layer_count) refuse(kKvHeads, "does not have one entry for each layer");
+    if (kv_heads.size() == 1) kv_heads.assign(stored_layers_, int64_t{kv_heads[0]});
+    if (std::ssize(kv_heads) != stored_layers_) refuse(kKvHeads, "does not have one entry for each layer");
     settings_.kv_heads = std::max<int64_t>(uniform(kKvHeads, kv_heads), 1);
 
+    const Family& family = *model_.family;
+    std::vector<bool> recurrent(stored_layers_), windowed(stored_layers_);
+    if (family.other_mixer == Mixer::DeltaNet) {
+      full(kSpareLayers);
+      const int64_t interval = metadata_.integer(full(kInterval)).value_or(4);
+      if (interval < 1) refuse(kInterval, "is not positive");
+      recurrent = read_flags(kRecurrent).value_or(recurrent_layers(stored_layers_, interval));
+    }
+    if (family.defaults.window > 0) windowed = read_flags(kWindowed).value_or(std::vector<bool>());
+    if (windowed.empty()) refuse(kWindowed, "is missing");
+    for (int64_t i = 0; i < settings_.layer_count; ++i) {
+      if (recurrent[i] || (kv_heads[i] == 0 && family.other_mixer == Mixer::ShortConv)) continue;
+      if (kv_heads[i] == 0) refuse(kKvHeads, "is zero for an attention layer");
+      settings_.layers[i] = {.mixer = Mixer::Attention, .windowed = windowed[i]};
+    }
+  }
+
+  void read_feed_forwards() {
     int64_t dense = settings_.experts > 0 ? 0 : settings_.layer_count;
     if (model_.family->gguf_leading_dense) {
       dense = metadata_.integer(full(kLeadingDense)).value_or(0);
@@ -148,11 +234,42 @@ class Reader {
       settings_.gating = gating == 1 ? Gating::Softmax : Gating::Sigmoid;
     }
     settings_.normalize_routing = settings_.experts > 0;
-    for (int64_t i = 0; i < settings_.layer_count; ++i) {
-      if (kv_heads[i] == 0 && settings_.conv_taps == 0) refuse(kKvHeads, "is zero for an attention layer");
-      settings_.layers.push_back({kv_heads[i] == 0 ? Mixer::ShortConv : Mixer::Attention,
-                                  i < dense ? FeedForward::Dense : FeedForward::Routed});
+    for (int64_t i = 0; i < settings_.layer_count; ++i)
+      settings_.layers[i].feed_forward = i < dense ? FeedForward::Dense : FeedForward::Routed;
+  }
+
+  void read_rope() {
+    if (settings_.rope_theta == 0) settings_.rope_theta = 1e4F;
+    const PartialRope partial = model_.family->partial_rope;
+    const int64_t turned = metadata_.integer(full(kRotarySize)).value_or(settings_.head_size);
+    if (turned != settings_.head_size && partial != PartialRope::LeavesValuesUnpaired)
+      refuse(kRotarySize, "differs from the head size, which is not implemented");
+    if (turned != settings_.head_size && (turned < 2 || turned > settings_.head_size || turned % 2 != 0))
+      refuse(kRotarySize, "is out of range");
+    settings_.unpaired_values = settings_.head_size - turned;
+    if (std::vector<int64_t>& sections = settings_.rope_sections; !sections.empty()) {
+      sections = metadata_.integers(full(kSections)).value_or(std::vector<int64_t>());
+      if (sections.size() != 4 || sections.back() != 0 || std::ranges::min(sections) < 0 ||
+          std::ranges::max(sections) > limits::kDimension)
+        refuse(kSections, "is not a list of three sizes and a zero");
+      sections.pop_back();
+      if (!turns_every_pair(settings_)) refuse(kSections, "leaves some pairs unturned, which is not implemented");
     }
+    read_rope_scaling();
+    const Tensor* divisors = tensor(kRopeDivisorsName);
+    if (partial == PartialRope::LeavesPairsStill) return recover_still_pairs(divisors);
+    if (divisors != nullptr) recover_llama3_scaling(*divisors);
+  }
+
+  void recover_still_pairs(const Tensor* stored) {
+    if (settings_.rope_scaling.kind != Kind::None) refuse(kScalingFactor, "is not implemented for this family");
+    if (stored != nullptr && stored->shape == Shape{settings_.head_size / 2} && stored->bytes > 0) {
+      const std::vector<float> divisors = stored->read_floats();
+      settings_.still_pairs = std::ranges::count(divisors, kStillDivisor);
+      if (divisors == rope_divisors(settings_)) return;
+    }
+    throw Error(model_.where, fmt::format("{} is missing, or does not hold ones and then 1e30", kRopeDivisorsName),
+                "Convert the model again");
   }
 
   void read_rope_scaling() {
@@ -166,7 +283,6 @@ class Reader {
     if (type != "none" && factor != 0) {
       scaling = {type == "yarn" ? Kind::Yarn : Kind::Linear, static_cast<float>(factor), type == "yarn" ? original : 0};
     }
-    if (const Tensor* divisors = tensor(kRopeDivisorsName)) recover_llama3_scaling(*divisors);
   }
 
   /// The file keeps only the formula's results, so its usual arguments are tried against them.
@@ -188,6 +304,7 @@ class Reader {
   const GgufMetadata& metadata_;
   Model& model_;
   Settings& settings_;
+  int64_t stored_layers_ = 0;
   std::set<std::string> read_;
 };
 
@@ -195,13 +312,12 @@ class Reader {
 
 void read_gguf_settings(const Checkpoint& checkpoint, Model& model, Findings& findings) {
   const std::string architecture = checkpoint.metadata.string("general.architecture").value_or("(not stated)");
-  const auto families = all_families();
-  const auto family = std::ranges::find(families, architecture, &Family::gguf_architecture);
-  if (family == families.end()) throw unknown_family(checkpoint.where, architecture, &Family::gguf_architecture);
+  const Family* family = find_family(architecture, &Family::gguf_architecture);
+  if (family == nullptr) throw unknown_family(checkpoint.where, architecture, &Family::gguf_architecture);
   if (const std::string type = checkpoint.metadata.string("general.type").value_or("model"); type != "model") {
     throw Error(checkpoint.where, "the file's general.type is " + type + ", not a model", "Give the model's own file");
   }
-  model.family = &*family;
+  model.family = family;
   Reader reader(checkpoint, model);
   reader.read();
   reader.report_unread(findings);
@@ -211,7 +327,7 @@ void write_gguf_settings(const Model& model, GgufMetadata& metadata) {
   const Family& family = *model.family;
   const Settings& settings = model.settings;
   const auto set = [&](std::string_view name, GgufValue value) {
-    metadata.set(fmt::format("{}.{}", family.gguf_architecture, name), std::move(value));
+    metadata.set(key_of(family, name), std::move(value));
   };
   const auto set_count = [&](std::string_view name, int64_t value) { set(name, static_cast<uint32_t>(value)); };
   metadata.set("general.architecture", std::string(family.gguf_architecture));
@@ -222,15 +338,30 @@ void write_gguf_settings(const Model& model, GgufMetadata& metadata) {
       set_count(key.name, settings.*std::get<int64_t Settings::*>(key.field));
     }
   }
-  for (const char* name : kHeadSizeEchoes) set_count(name, settings.head_size);
-  if (family.defaults.conv_taps > 0) {
-    std::vector<int32_t> kv_heads;
-    kv_heads.reserve(settings.layers.size());
-    for (const LayerKind& layer : settings.layers)
-      kv_heads.push_back(layer.mixer == Mixer::Attention ? settings.kv_heads : 0);
-    set(kKvHeads, GgufArray(kv_heads));
+  if (family.defaults.state_heads > 0) set_count(kInnerSize, settings.state_heads * settings.state_head_size);
+  if (!family.attends()) return;
+  set_count(kValueSize, settings.head_size);
+  set_count(kRotarySize, settings.rotary_size());
+  if (family.other_mixer == Mixer::ShortConv) {
+    set(kKvHeads, GgufArray(by_layer<int32_t>(settings, [&](const LayerKind& layer) {
+          return layer.mixer == Mixer::Attention ? settings.kv_heads : 0;
+        })));
   } else {
     set_count(kKvHeads, settings.kv_heads);
+  }
+  if (family.defaults.window > 0)
+    set(kWindowed, GgufArray(by_layer<bool>(settings, [](const LayerKind& layer) { return layer.windowed; })));
+  if (family.other_mixer == Mixer::DeltaNet) {
+    const int64_t interval =
+        std::ranges::find(settings.layers, Mixer::Attention, &LayerKind::mixer) - settings.layers.begin() + 1;
+    set_count(kInterval, interval);
+    if (recurrent_layers(settings) != recurrent_layers(settings.layer_count, interval))
+      set(kRecurrent, GgufArray(recurrent_layers(settings)));
+  }
+  if (!settings.rope_sections.empty()) {
+    std::vector<int32_t> sections(settings.rope_sections.begin(), settings.rope_sections.end());
+    sections.push_back(0);
+    set(kSections, GgufArray(sections));
   }
   if (family.gguf_leading_dense) {
     set_count(kLeadingDense, std::ranges::count(settings.layers, FeedForward::Dense, &LayerKind::feed_forward));
@@ -242,6 +373,28 @@ void write_gguf_settings(const Model& model, GgufMetadata& metadata) {
     set(kScalingFactor, scaling.factor);
   }
   if (scaling.kind == Kind::Yarn) set_count(kOriginalContext, scaling.original_context);
+}
+
+int64_t spare_layers(const GgufMetadata& metadata, const Family& family) {
+  if (family.spare_prefixes.empty()) return 0;
+  return std::clamp<int64_t>(metadata.integer(key_of(family, kSpareLayers)).value_or(0), 0, limits::kLayers);
+}
+
+void forget_spare_layers(const Model& model, GgufMetadata& metadata) {
+  if (spare_layers(metadata, *model.family) == 0) return;
+  for (const char* name : {kSpareLayers, kRecurrent}) metadata.erase(key_of(*model.family, name));
+  write_gguf_settings(model, metadata);
+}
+
+bool turns_every_pair(const Settings& settings) {
+  const std::vector<int64_t>& sections = settings.rope_sections;
+  if (sections.empty()) return true;
+  // The axes take the pairs in turn, and a pair whose axis has run out gets no position.
+  const int64_t total = sections[0] + sections[1] + sections[2];
+  for (int64_t pair = 0; pair < std::min(total, settings.rotary_size() / 2); ++pair) {
+    if (pair / 3 >= sections[pair % 3]) return false;
+  }
+  return total > 0;
 }
 
 }  // namespace lfm

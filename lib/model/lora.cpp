@@ -97,13 +97,14 @@ class Merger {
     for (Tensor& tensor : read_safetensors(file).tensors) {
       if (!is_plain_float(tensor.type)) refuse("tensor " + tensor.name + " does not hold plain floats");
       std::string name = tensor.name.substr(tensor.name.starts_with(kPrefix) ? kPrefix.size() : 0);
+      is_nested_ = is_nested_ || name.starts_with(kNestedPrefix);
       stored_.emplace(std::move(name), Stored{std::move(tensor)});
     }
     if (stored_.empty()) throw Error(where_, "the adapter holds no tensors", "Save it again");
   }
 
   void merge() {
-    model_ = with_pairs(std::move(model_), false);
+    model_ = with_tiled_heads(with_pairs(std::move(model_), false), false);
     const bool shares_head = model_.find(Role::Head) == nullptr;
     if (shares_head && !head_is_trained_apart()) {
       merge_tied();
@@ -126,6 +127,8 @@ class Merger {
   }
 
  private:
+  static constexpr std::string_view kNestedPrefix = "model.language_model.";
+
   struct Stored {
     Tensor tensor;
     bool used = false;
@@ -134,7 +137,13 @@ class Merger {
   [[noreturn]] void refuse(const std::string& cause) const { throw Error(where_, cause, kRightBase); }
 
   std::string name_of(Role role, int layer = kNoLayer, int64_t expert = 0) const {
-    return model_.family->checkpoint_name(role, layer, expert);
+    std::string name = model_.family->checkpoint_name(role, layer, expert);
+    if (is_nested_ && name.starts_with("model.")) name.replace(0, name.find('.') + 1, kNestedPrefix);
+    // PEFT goes by the modules' names, which may differ from those that are saved.
+    const TensorName& names = model_.family->names_of(role);
+    if (names.alias.empty()) return name;
+    const std::string other = name.substr(0, name.size() - names.checkpoint.size()) + std::string(names.alias);
+    return stored_.contains(other) || stored_.contains(module_of(other) + ".lora_A.weight") ? other : name;
   }
 
   const Tensor* take(const std::string& name) {
@@ -190,14 +199,23 @@ class Merger {
         take(fmt::format("{}{}{}", module, spare, leaf));
       Shape shape = base.shape;
       if (role == Role::Embedding || role == Role::Head) shape[0] = std::max<int64_t>(saved->rows(), 1);
-      return slice_rows(require(saved_name, role == Role::ConvTaps ? Shape{shape[0], 1, shape[1]} : shape), 0, shape);
+      const Tensor whole = slice_rows(require(saved_name, checkpoint_shape(role, shape)), 0, shape);
+      const std::optional<ValueMap> map = model_.family->names_of(role).map;
+      return map ? map_values(whole, *map) : whole;
     }
     return base;
   }
 
   Tensor merge_module(const Tensor& base, Role role, const std::string& name) {
     Tensor tensor = saved_or(base, role, name);
-    if (tensor.shape.size() != 2 || role == Role::ConvTaps) return tensor;
+    if (role == Role::SharedRouter) {  // A linear layer of one row, as "all-linear" finds it.
+      const Tensor row = slice_rows(tensor, 0, checkpoint_shape(role, tensor.shape));
+      return slice_rows(merge_matrix(row, role, name), 0, tensor.shape);
+    }
+    return is_quantizable(role) || role == Role::Router ? merge_matrix(tensor, role, name) : tensor;
+  }
+
+  Tensor merge_matrix(Tensor tensor, Role role, const std::string& name) {
     const std::string module = module_of(name);
     const int64_t rows = tensor.rows(), columns = tensor.row_length();
     if (stored_.contains(module + ".lora_A.weight")) {
@@ -267,6 +285,7 @@ class Merger {
   std::string where_;
   LoraConfig config_;
   Model& model_;
+  bool is_nested_ = false;  ///< Trained on a wrapper of the language model.
   std::map<std::string, Stored> stored_;
 };
 

@@ -27,20 +27,36 @@ void check_ranges(const Model& model) {
   };
   size(&Settings::layer_count, 1, limits::kLayers);
   size(&Settings::context, 1, int64_t{1} << 31);
-  for (const auto field :
-       {&Settings::vocabulary, &Settings::hidden, &Settings::heads, &Settings::kv_heads, &Settings::head_size}) {
-    size(field, 1, limits::kDimension);
-  }
-  require(settings.heads % settings.kv_heads == 0, &Settings::kv_heads, "a divisor of the number of heads");
-  require(settings.head_size % 2 == 0, &Settings::head_size, "even");
+  for (const auto field : {&Settings::vocabulary, &Settings::hidden}) size(field, 1, limits::kDimension);
   require(settings.norm_epsilon >= 0 && settings.norm_epsilon < 1, &Settings::norm_epsilon, "from 0 to 1");
-  require(settings.rope_theta > 1 && std::isfinite(settings.rope_theta), &Settings::rope_theta, "finite and above 1");
-  if (settings.has(Mixer::ShortConv)) size(&Settings::conv_taps, 2, 1024);
+  const auto theta = [&](float Settings::*field) {
+    require(settings.*field > 1 && std::isfinite(settings.*field), field, "finite and above 1");
+  };
+  if (model.family->attends()) {
+    for (const auto field : {&Settings::heads, &Settings::kv_heads, &Settings::head_size})
+      size(field, 1, limits::kDimension);
+    require(settings.heads % settings.kv_heads == 0, &Settings::kv_heads, "a divisor of the number of heads");
+    require(settings.head_size % 2 == 0, &Settings::head_size, "even");
+    theta(&Settings::rope_theta);
+  }
+  if (settings.has_window()) {
+    size(&Settings::window, 1, limits::kDimension);
+    theta(&Settings::window_rope_theta);
+  }
+  if (model.family->other_mixer) size(&Settings::conv_taps, settings.has(*model.family->other_mixer) ? 2 : 0, 1024);
+  if (model.family->defaults.state_heads > 0) {
+    for (const auto field :
+         {&Settings::state_heads, &Settings::state_groups, &Settings::state_size, &Settings::state_head_size})
+      size(field, 1, limits::kStateDimension);
+    require(settings.state_heads % settings.state_groups == 0, &Settings::state_groups,
+            "a divisor of the number of heads");
+  }
   if (settings.has(FeedForward::Dense)) size(&Settings::dense_width, 1, limits::kDimension);
   if (settings.has(FeedForward::Routed)) {
     size(&Settings::experts, 1, limits::kExperts);
     size(&Settings::experts_used, 1, settings.experts);
     size(&Settings::expert_width, 1, limits::kDimension);
+    if (model.family->defaults.shared_width > 0) size(&Settings::shared_width, 1, limits::kDimension);
     if (!std::isfinite(settings.routed_scale)) require(false, &Settings::routed_scale, "finite");
   }
 }
@@ -78,17 +94,23 @@ std::optional<Model> describe_model(const Checkpoint& checkpoint, Findings& find
   own.attempt("settings", [&] {
     require_causal(checkpoint);
     Json config;
+    bool is_wrapped = false;
     if (checkpoint.container == Container::Gguf) {
       read_gguf_settings(checkpoint, model, own);
     } else {
       const std::string where = checkpoint.where + "/config.json";
-      config = load_config(checkpoint, where);
+      const Json whole = load_config(checkpoint, where);
+      config = language_config(whole, where);
+      is_wrapped = config.value("model_type", Json()) != whole.value("model_type", Json());
       read_config(config, where, model, own);
     }
     check_ranges(model);
-    bind_weights(checkpoint, config, model, own);
-    model.calibration = without_bom((checkpoint.container == Container::Gguf ? checkpoint.metadata.string(kCalibrationKey) : checkpoint.asset(kCalibrationAsset)).value_or(""));
- if (!own.first_error()) read_calibration(model, model.calibration);
+    bind_weights(checkpoint, config, is_wrapped, model, own);
+    model.calibration =
+        without_bom((checkpoint.container == Container::Gguf ? checkpoint.metadata.string(kCalibrationKey)
+                                                             : checkpoint.asset(kCalibrationAsset))
+                        .value_or(""));
+    if (!own.first_error()) read_calibration(model, model.calibration);
   });
   findings.all.insert(findings.all.end(), own.all.begin(), own.all.end());
   return own.first_error() ? std::nullopt : std::optional(std::move(model));
@@ -108,7 +130,12 @@ Vocabulary load_vocabulary(const Checkpoint& checkpoint) {
 
 Error unknown_family(const std::string& where, const std::string& name, std::string_view Family::*key) {
   std::vector<std::string_view> known;
-  for (const Family& family : all_families()) known.push_back(family.*key);
+  for (const Family& family : all_families()) {
+    known.push_back(family.*key);
+    for (const Wrapper& wrapper : family.wrappers) {
+      if (key == &Family::model_type) known.push_back(wrapper.model_type);
+    }
+  }
   return {where, fmt::format("the family {} is not one of {}", name, fmt::join(known, ", ")),
           "Only `inspect` and `diff` work on other families"};
 }

@@ -14,7 +14,7 @@ namespace lfm {
 struct Weight {
   Role role;
   int layer;
-  /// In the shape that `shape_of` gives, whatever form the file has. FP8 scales are already applied.
+  /// In the shape that `shape_of` gives, whatever form the file has. FP8 scales and `TensorName::map` are applied.
   Tensor tensor;
   /// The type in the file. `tensor` is float32 instead where its values are computed from the stored ones.
   Type stored = tensor.type;
@@ -31,6 +31,8 @@ struct Model {
   std::vector<Weight> weights;
   /// The rows of Q and K put each rotary pair side by side, not half a head apart.
   bool pairs_adjacent = false;
+  /// The heads of a delta rule go through all groups in turn, where transformers keeps each group's heads together.
+  bool heads_tiled = false;
   /// Empty unless the weights were calibrated: see rescale.h.
   std::string calibration;
 

@@ -12,10 +12,15 @@ namespace lfm {
 // clang-format off
 enum class Role : uint8_t {
   Embedding, FinalNorm, Head, RopeDivisors,
-  MixerNorm, FeedForwardNorm,
+  MixerNorm, FeedForwardNorm, MixerPostNorm, FeedForwardPostNorm,
   Query, Key, Value, AttentionOut, QueryBias, KeyBias, ValueBias, AttentionOutBias, QueryNorm, KeyNorm,
+  GatedQuery, HeadGate,
   ConvIn, ConvTaps, ConvOut,
+  DeltaIn, DeltaGate, DeltaStep, DeltaRate, DeltaNorm,
+  StateIn, StateTapsBias, StateSkip, StateNorm,
+  RecurrentTaps, StepBias, Decay, RecurrentOut,
   Gate, Up, Down,
+  SharedRouter, SharedGate, SharedUp, SharedDown,
   Router, ExpertBias, ExpertGate, ExpertUp, ExpertDown,
 };
 // clang-format on
@@ -23,18 +28,24 @@ enum class Role : uint8_t {
 /// The layer number of tensors that belong to no layer.
 inline constexpr int kNoLayer = -1;
 
-/// One dimension: `times`, times a setting, times another if there is one.
+/// One dimension: `times`, times a setting, times another if there is one, plus any further such terms.
 struct Dimension {
   int64_t Settings::*first;
   int64_t Settings::*second = nullptr;
   int64_t times = 1;
+  std::vector<Dimension> plus = {};
 
-  int64_t size(const Settings& settings) const { return times * settings.*first * (second ? settings.*second : 1); }
+  int64_t size(const Settings& settings) const;
 };
 
-/// Experts are stacked along a first dimension, and taps are [channels, taps].
+/// Experts are stacked along a first dimension, and taps are [channels, taps]. `GatedQuery` has each head's query and
+/// then its gates. `DeltaIn` has queries, keys and values; `StateIn` has gates, values, keys, queries and steps.
 std::vector<Dimension> dimensions_of(Role role);
 Shape shape_of(Role role, const Settings& settings);
+
+/// The shapes that the containers give to a tensor of a `Model`. They differ only for a few small ones.
+Shape checkpoint_shape(Role role, Shape shape);
+Shape gguf_shape(Role role, Shape shape, const Settings& settings);
 
 /// The roles that a layer of this kind must fill.
 std::vector<Role> roles_of(LayerKind kind, const Settings& settings);

@@ -8,13 +8,14 @@
 
 namespace lfm {
 
-enum class Mixer : uint8_t { Attention, ShortConv };
-enum class FeedForward : uint8_t { Dense, Routed };
+enum class Mixer : uint8_t { Attention, ShortConv, DeltaNet, StateSpace };
+enum class FeedForward : uint8_t { Dense, Routed, None };
 enum class Gating : uint8_t { Softmax, Sigmoid };
 
 struct LayerKind {
   Mixer mixer = Mixer::Attention;
   FeedForward feed_forward = FeedForward::Dense;
+  bool windowed = false;  ///< An attention that sees only `Settings::window` positions.
 
   bool operator==(const LayerKind&) const = default;
 };
@@ -39,12 +40,27 @@ struct Settings {
   float norm_epsilon = 0;
   bool tied_head = false;  ///< As the config declares it. A stored head is used whatever this says.
 
+  bool post_norms = false;  ///< The result of each mixer and feed-forward is normed before it is added.
+
   int64_t heads = 0, kv_heads = 0, head_size = 0;
   bool qk_norm = false, qkv_bias = false, output_bias = false;
   float rope_theta = 0;
   RopeScaling rope_scaling;
+  int64_t unpaired_values = 0;  ///< The last values of a head, which are in no rotary pair.
+  int64_t still_pairs = 0;      ///< The last pairs, which do not turn.
+  /// How the pairs are shared among an image's axes. Text has one position on all of them.
+  std::vector<int64_t> rope_sections;
+  /// A windowed layer turns every pair, by its own theta and without scaling.
+  int64_t window = 0;
+  float window_rope_theta = 0;
+  /// Attention's result is multiplied by a sigmoid: one for each head, or one for each value.
+  bool head_gates = false, value_gates = false;
 
   int64_t conv_taps = 0;
+
+  /// Each head of a recurrent mixer keeps a matrix of `state_size` by `state_head_size`. The heads of a group share
+  /// their queries and keys.
+  int64_t state_heads = 0, state_groups = 0, state_size = 0, state_head_size = 0;
 
   int64_t dense_width = 0;
   int64_t experts = 0, experts_used = 0, expert_width = 0;
@@ -53,11 +69,15 @@ struct Settings {
   bool normalize_routing = false;  ///< The chosen weights are divided by their sum plus `routing_epsilon`.
   float routing_epsilon = 0;
   float routed_scale = 1;
+  int64_t shared_width = 0;  ///< Of an expert that every token meets.
 
   std::vector<LayerKind> layers;
 
   bool has(Mixer mixer) const;
   bool has(FeedForward feed_forward) const;
+  bool has_window() const;
+  bool has_recurrence() const { return has(Mixer::DeltaNet) || has(Mixer::StateSpace); }
+  int64_t rotary_size() const { return head_size - unpaired_values; }
 };
 
 using SettingField = std::variant<int64_t Settings::*, float Settings::*, bool Settings::*>;
@@ -71,11 +91,14 @@ struct Origin {
   bool defaulted;
 };
 
+/// How a GGUF says that a pair does not turn.
+inline constexpr float kStillDivisor = 1e30F;
+
 /// What each rotary pair's plain frequency is divided by.
 std::vector<float> rope_divisors(const Settings& settings);
 /// The angle by which each pair turns from one position to the next.
-std::vector<float> rope_frequencies(const Settings& settings);
+std::vector<float> rope_frequencies(const Settings& settings, bool windowed = false);
 /// The factor on the rotated vectors.
-float rope_gain(const Settings& settings);
+float rope_gain(const Settings& settings, bool windowed = false);
 
 }  // namespace lfm

@@ -1,6 +1,7 @@
 #include "lib/model/views.h"
 
 #include <algorithm>
+#include <cmath>
 #include <cstring>
 
 namespace lfm {
@@ -64,6 +65,37 @@ class Computed final : public View {
   Fill fill_;
 };
 
+class MappedValues final : public View {
+ public:
+  MappedValues(const Tensor& tensor, ValueMap applied)
+      : View(tensor, tensor.elements() * sizeof(float)),
+        base(tensor),
+        map(applied),
+        values_(transform(tensor, [applied](int64_t, std::span<float> values) {
+          for (float& value : values) value = static_cast<float>(apply(applied, value));
+        })) {}
+
+  void read(uint64_t offset, MutableBytes out) const override { values_.source->read(offset, out); }
+
+  static const MappedValues* beneath(const Tensor& tensor) {
+    const auto* view = dynamic_cast<const MappedValues*>(tensor.source.get());
+    return view != nullptr && view->size() == tensor.bytes ? view : nullptr;
+  }
+
+  const Tensor base;
+  const ValueMap map;
+
+ private:
+  /// In double precision, so that the rounded result does not depend on the maths library.
+  static double apply(ValueMap map, double value) {
+    if (map == ValueMap::NegativeExp) return -std::exp(value);
+    if (map == ValueMap::LogOfNegative) return std::log(-value);
+    return map == ValueMap::PlusOne ? value + 1 : value - 1;
+  }
+
+  Tensor values_;
+};
+
 }  // namespace
 
 Tensor slice_rows(const Tensor& tensor, int64_t first_row, Shape shape) {
@@ -100,6 +132,51 @@ Tensor pair_rows(const Tensor& tensor, int64_t head_size, bool to_adjacent) {
   };
   return {tensor.name, tensor.type, tensor.shape, std::make_shared<Computed>(tensor, tensor.bytes, head, fill),
           0,           tensor.bytes};
+}
+
+Tensor transpose_heads(const Tensor& tensor, HeadRun run, bool within_rows) {
+  if (within_rows && run.size % info(tensor.type).block_values != 0) return transpose_heads(widened(tensor), run, true);
+  const uint64_t row = tensor.bytes / tensor.shape.front();
+  const uint64_t head = within_rows ? bytes_for(tensor.type, run.size) : row * run.size;
+  const auto origin = [run](uint64_t place) { return place % run.groups * run.members + place / run.groups; };
+  const uint64_t heads = run.groups * run.members;
+  Computed::Fill fill;
+  if (within_rows) {
+    fill = [=](uint64_t first_row, MutableBytes out) {
+      std::vector<std::byte> stored(out.size());
+      tensor.read_rows(static_cast<int64_t>(first_row), stored);
+      for (uint64_t i = 0; i < out.size() / head; ++i)
+        std::memcpy(&out[i * head], &stored[(i - i % heads + origin(i % heads)) * head], head);
+    };
+  } else {
+    fill = [=, start = tensor.bytes - heads * head](uint64_t first_row, MutableBytes out) {
+      for (uint64_t at = first_row * row; !out.empty();) {
+        const uint64_t within = at < start ? 0 : (at - start) % head;
+        const uint64_t count = std::min<uint64_t>(out.size(), at < start ? start - at : head - within);
+        const uint64_t from = at < start ? at : start + origin((at - start) / head) * head + within;
+        tensor.source->read(tensor.offset + from, out.first(count));
+        at += count;
+        out = out.subspan(count);
+      }
+    };
+  }
+  return {tensor.name, tensor.type, tensor.shape, std::make_shared<Computed>(tensor, tensor.bytes, row, fill),
+          0,           tensor.bytes};
+}
+
+Tensor map_values(const Tensor& tensor, ValueMap map) {
+  if (map_of(tensor) == inverse(map)) {
+    Tensor base = MappedValues::beneath(tensor)->base;
+    base.name = tensor.name;
+    return base;
+  }
+  const SourcePtr view = std::make_shared<MappedValues>(tensor, map);
+  return {tensor.name, Type::F32, tensor.shape, view, 0, view->size()};
+}
+
+std::optional<ValueMap> map_of(const Tensor& tensor) {
+  const MappedValues* view = MappedValues::beneath(tensor);
+  return view != nullptr ? std::optional(view->map) : std::nullopt;
 }
 
 Tensor transform(const Tensor& base, RowFunction change) {

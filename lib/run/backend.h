@@ -25,8 +25,9 @@ enum class Precision {
 /// Sees the rows that a matrix is about to multiply.
 using InputObserver = std::function<void(const Matrix& matrix, std::span<const float> rows)>;
 
-/// A convolution keeps enough of its inputs to go back this many positions.
+/// A convolution, a window or a recurrence keeps enough to go back this many positions.
 inline constexpr int64_t kRewindDepth = 8;
+static_assert(kRewindDepth <= kChunk);
 
 /// A token's result is the same, bit for bit, in any batch of up to this many.
 inline constexpr int64_t kStableBatch = 4;
@@ -49,7 +50,7 @@ class Backend {
   /// Applies the final norm and the head.
   virtual void compute_logits(std::span<const float> hidden, std::span<float> logits) = 0;
 
-  /// Saves and restores the state that later tokens overwrite. Keys and values are not part of it.
+  /// Saves and restores the state that later tokens overwrite. Keys and values are kept, not copied.
   virtual void save_state() = 0;
   virtual void restore_state() = 0;
 

@@ -3,10 +3,12 @@
 
 #include <limits>
 #include <memory>
+#include <optional>
 #include <variant>
 #include <vector>
 
 #include "lib/model/model.h"
+#include "lib/run/recurrence.h"
 #include "lib/support/progress.h"
 
 namespace lfm {
@@ -30,6 +32,8 @@ using Vector = std::vector<float>;
 struct AttentionStep {
   Matrix query, key, value, out;
   Vector query_bias, key_bias, value_bias, out_bias, query_norm, key_norm;
+  std::optional<Matrix> head_gate;
+  int64_t window = 0;  ///< How many positions a token sees, its own included. Zero is all.
 };
 
 struct ConvStep {
@@ -37,22 +41,43 @@ struct ConvStep {
   Vector taps;  ///< [taps, channels]. The last tap meets the current token.
 };
 
+/// Filters its inputs through taps and silu, takes them through `Recurrence`, and gates and norms the result.
+struct RecurrentStep {
+  Recurrence shape;
+  Matrix in, gate, step, out;
+  std::optional<Matrix> rate;
+  Vector taps, taps_bias, step_bias, decay, skip;
+  /// If not empty, the queries and keys, which come first, get an RMS norm with this gain and `key_epsilon`.
+  Vector key_gain;
+  float key_epsilon = 0;
+  /// The result is normed in runs of `norm_size` values. Under the delta rule that comes before the gate.
+  Vector norm;
+  int64_t norm_size = 0;
+};
+
 /// down(silu(gate x) * up x)
 struct DenseStep {
   Matrix gate, up, down;
+};
+
+/// An expert whose result is multiplied by the sigmoid of a router's one row.
+struct SharedExpert {
+  Matrix router;
+  DenseStep expert;
 };
 
 struct RoutedStep {
   Matrix router;
   Vector expert_bias;
   std::vector<DenseStep> experts;
+ std::optional<SharedExpert> shared;
 };
 
-/// Adds `operation(rms_norm(x) * norm)` to x.
+/// Adds `operation(rms_norm(x) * norm)` to x, after another RMS norm if there is a `post_norm`.
 struct Step {
   int layer;
-  Vector norm;
-  std::variant<AttentionStep, ConvStep, DenseStep, RoutedStep> operation;
+  Vector norm, post_norm;
+ std::variant<AttentionStep, ConvStep, RecurrentStep, DenseStep, RoutedStep> operation;
 };
 
 struct Program {
@@ -61,7 +86,7 @@ struct Program {
   bool pairs_adjacent = false;
   Matrix embedding, head;
   Vector final_norm;
-  /// Two for each layer that was lowered: its mixer, then its feed-forward.
+  /// For each layer that was lowered, its mixer and then its feed-forward, if it has one.
   std::vector<Step> steps;
   /// Keeps the matrices' bytes alive.
   std::vector<std::shared_ptr<const void>> storage;

@@ -19,12 +19,14 @@ std::span<const float> Session::run_batch(std::span<const TokenId> batch, int64_
   hidden_.resize(count * settings.hidden);
   backend_->embed(batch, hidden_);
 
-  // After the last attention, a token reaches only as far as the remaining taps, so most of a prompt can stop there.
+  // After the last attention or recurrence, a token reaches only as far as the remaining taps, so most of a prompt can stop there.
   const std::vector<Step>& steps = program_.steps;
   size_t tail = steps.size();
   int64_t reach = 0;
-  for (; tail > 0 && !std::holds_alternative<AttentionStep>(steps[tail - 1].operation); --tail) {
-    if (std::holds_alternative<ConvStep>(steps[tail - 1].operation)) reach += settings.conv_taps - 1;
+  for (; tail > 0; --tail) {
+    const auto& operation = steps[tail - 1].operation;
+    if (std::holds_alternative<AttentionStep>(operation) || std::holds_alternative<RecurrentStep>(operation)) break;
+    if (std::holds_alternative<ConvStep>(operation)) reach += settings.conv_taps - 1;
   }
   const int64_t skipped = std::max<int64_t>(count - std::max(wanted, reach > 0 ? kRewindDepth : 1) - reach, 0);
   if (skipped == 0) tail = steps.size();
@@ -88,7 +90,8 @@ void Session::mark() {
 
 void Session::rewind(int64_t count) {
   count = std::min(count, std::ssize(tokens_));
-  if (program_.settings.has(Mixer::ShortConv) && count < earliest_) {
+  const Settings& settings = program_.settings;
+  if ((settings.has(Mixer::ShortConv) || settings.has_recurrence() || settings.has_window()) && count < earliest_) {
     count = count < marked_.earliest ? 0 : std::min(count, marked_.latest);
     if (count > 0) backend_->restore_state();
     earliest_ = count > 0 ? marked_.earliest : 0;

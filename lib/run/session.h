@@ -31,8 +31,8 @@ class Session {
   /// Remembers this point, so that `rewind` can come back to it, or to just before it, from any distance.
   void mark();
 
-  /// Forgets all tokens after the first `count`. A convolution cannot go back at will, so this may forget more: see
-  /// `tokens()`. It is always exact for the last `kRewindDepth` tokens fed, and near the mark.
+  /// Forgets all tokens after the first `count`. Only full attention can go back at will, so this may forget more:
+  /// see `tokens()`. It is always exact for the last `kRewindDepth` tokens fed, and near the mark.
   void rewind(int64_t count);
 
  private:
@@ -41,7 +41,7 @@ class Session {
   template <class Visit>
   void for_each_batch(std::span<const TokenId> tokens, const Progress& progress, const Visit& visit);
 
-  /// The counts of tokens that the convolutions' state can go back to.
+  /// The counts of tokens that the mixers' state can go back to.
   struct Reach {
     int64_t earliest = 0, latest = 0;
   };

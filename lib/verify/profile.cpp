@@ -102,7 +102,8 @@ Json settings_profile(const Model& model, Container container) {
   const Settings& settings = model.settings;
   Json layers = Json::array();
   for (const LayerKind& layer : settings.layers) {
-    layers.push_back(std::string(layer.mixer == Mixer::Attention ? "attention" : "conv") +
+    constexpr const char* kMixers[] = {"attention", "conv", "gated deltanet", "mamba2"};
+    layers.push_back(std::string(layer.windowed ? "sliding " : "") + kMixers[static_cast<size_t>(layer.mixer)] +
                      (layer.feed_forward == FeedForward::Routed ? " with experts" : ""));
   }
   Json profile = {{"family", model.family->model_type},
@@ -120,13 +121,22 @@ Json settings_profile(const Model& model, Container container) {
                   {"RoPE theta", tidy(settings.rope_theta)},
                   {"RoPE scaling", rope_divisors(settings)},
                   {"RoPE gain", tidy(rope_gain(settings))}};
-  if (settings.has(Mixer::ShortConv)) profile["convolution's length"] = settings.conv_taps;
+  profile.update({{"use of norms after each step", settings.post_norms},
+                  {"use of attention gates", Json::array({settings.head_gates, settings.value_gates})},
+                  {"count of rotated values", settings.rotary_size() - 2 * settings.still_pairs}});
+  if (settings.has_window()) profile.update({{"window", settings.window}, {"windows' RoPE theta", tidy(settings.window_rope_theta)}});
+  if (settings.has_recurrence()) {
+    profile.update({{"recurrent head count", settings.state_heads}, {"recurrent group count", settings.state_groups},
+                    {"state size", settings.state_size}, {"recurrent head size", settings.state_head_size}});
+  }
+  if (settings.has(Mixer::ShortConv) || settings.has_recurrence()) profile["convolution's length"] = settings.conv_taps;
   if (settings.has(FeedForward::Dense)) profile["feed-forward width"] = settings.dense_width;
   if (settings.has(FeedForward::Routed)) {
     profile.update({{"expert count", settings.experts},
                     {"count of experts used (top-k)", settings.experts_used},
                     {"experts' width", settings.expert_width},
-                    {"gating function", settings.gating == Gating::Softmax ? "softmax" : "sigmoid"},
+                    {"shared expert's width", settings.shared_width},
+{"gating function", settings.gating == Gating::Softmax ? "softmax" : "sigmoid"},
                     {"normalization of routing weights", settings.normalize_routing}});
     // A GGUF has this folded into its weights, where the later stages see it.
     if (container != Container::Gguf) profile["routed scale"] = tidy(settings.routed_scale);

@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "lib/check/chunks.h"
+#include "lib/model/views.h"
 
 namespace lfm {
 
@@ -21,8 +22,9 @@ Model resident(Model model, const Progress& progress) {
   std::vector<Tensor> tensors;
   std::vector<std::string> contents;
   for (const Weight& weight : model.weights) {
-    tensors.push_back(weight.tensor);
-    contents.emplace_back(weight.tensor.bytes, '\0');
+    const std::optional<ValueMap> map = map_of(weight.tensor);
+    tensors.push_back(map ? map_values(weight.tensor, inverse(*map)) : weight.tensor);
+    contents.emplace_back(tensors.back().bytes, '\0');
   }
   ThreadPool pool(kReadsInFlight);
   for_each_chunk(tensors, pool, "fetching weights", progress, [&](const RowChunk& chunk, int /*thread*/) {
@@ -32,9 +34,11 @@ Model resident(Model model, const Progress& progress) {
                      content.subspan(chunk.first_row * tensor.row_bytes(), bytes_for(tensor.type, chunk.values)));
   });
   for (size_t i = 0; i < tensors.size(); ++i) {
-    Tensor& tensor = model.weights[i].tensor;
+    Tensor& tensor = tensors[i];
     tensor.source = memory_source(tensor.source->name(), std::move(contents[i]));
     tensor.offset = 0;
+    const std::optional<ValueMap> map = map_of(model.weights[i].tensor);
+    model.weights[i].tensor = map ? map_values(tensor, *map) : tensor;
   }
   return model;
 }

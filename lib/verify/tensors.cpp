@@ -17,6 +17,8 @@ namespace {
 
 /// The square of what a value may lose by passing through a half float's subnormal range, whatever its final type.
 constexpr double kLeastLoss = 0x1p-48;
+/// The same as a share of a value that some library has computed, to within two units in the last place.
+constexpr double kComputedLoss = 0x1p-44;
 constexpr int64_t kLeastBlock = 32;
 
 /// Sums of squares.
@@ -47,7 +49,7 @@ Sums sum_block(const float* source, const float* file, const float* twin, int64_
   }
   for (; i < count; ++i) add(i, 0);
   const auto total = [](const float* lanes) { return double{std::accumulate(lanes, lanes + kLanes, 0.0F)}; };
-  return {total(energy), total(error), total(expected) + kLeastLoss * count};
+  return {total(energy), total(error), total(expected) + kLeastLoss * count + kComputedLoss * total(energy)};
 }
 
 Sums compare_chunk(const Tensor& source, const Tensor& file, const RowChunk& chunk, double leeway, Buffers& buffers) {
@@ -107,8 +109,10 @@ Pairs match(const Model& source, const Model& file, Stage& stage) {
                                            to_string(found.shape), to_string(right.shape)));
     } else if (!can_decode(found.type)) {
       ++pairs.undecodable;
-    } else {
-      pairs.sources.push_back(right);
+    } else if (const std::optional<ValueMap> map = map_of(found)) {  // What was rounded is the stored form.
+      pairs.sources.push_back(map_values(right, inverse(*map)));
+      pairs.files.push_back(map_values(found, inverse(*map)));
+    } else { pairs.sources.push_back(right);
       pairs.files.push_back(found);
     }
   };

@@ -48,7 +48,7 @@ Type encodable_like(Type type) {
 Model arranged_like(Model source, const Model& file, bool as_gguf) {
   // Where llama.cpp cannot run the source, the settings' comparison has already said how the file differs.
   if (as_gguf) Findings().attempt("form", [&] { source = in_gguf_form(source); });
-  source = with_pairs(std::move(source), file.pairs_adjacent);
+  source = with_tiled_heads(with_pairs(std::move(source), file.pairs_adjacent), file.heads_tiled);
   std::erase_if(source.weights, [](const Weight& weight) { return weight.role == Role::RopeDivisors; });
   if (file.find(Role::Head) != nullptr && source.find(Role::Head) == nullptr)
     source.weights.insert(source.weights.begin(), Weight{Role::Head, kNoLayer, source.head()});

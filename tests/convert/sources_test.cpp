@@ -1,6 +1,7 @@
 // Every family against llama.cpp's converter, adapters against PEFT, and checkpoints as people save and break them.
 #include <fmt/core.h>
 
+#include <array>
 #include <cmath>
 #include <numeric>
 
@@ -43,6 +44,23 @@ void fuse_experts(Draft& draft) {
   draft.tensors.insert({{stem + "gate_up_proj", gate_up}, {stem + "down_proj", down}});
 }
 
+/// A GGUF holds the exponential of a decay, which does not come back to the bit.
+void forgive_logarithm(const std::string& name, const std::vector<float>& right, std::vector<float>& found) {
+  if (name.ends_with("A_log") &&
+      std::ranges::equal(right, found, [](float a, float b) { return std::abs(a - b) < 2e-7; }))
+    found = right;
+}
+
+/// Makes the draft the language model of a larger one.
+void wrap(Draft& draft, Json outer, const std::string& section, const std::string& prefix,
+          const std::string& stranger) {
+  Arrays tensors = {{stranger, draft.tensors.at(kEmbedding)}};
+  for (const auto& [name, array] : draft.tensors) tensors[name == kHead ? name : prefix + name.substr(6)] = array;
+  draft.tensors = std::move(tensors);
+  outer[section] = draft.config;
+  draft.config = std::move(outer);
+}
+
 void add_token(StringMap& files) {
   Json tokenizer = Json::parse(files["tokenizer.json"]);
   Json token = tokenizer["added_tokens"][0];
@@ -54,6 +72,7 @@ void add_token(StringMap& files) {
 TEST_F(Sources, EveryFamilyGivesTheTensorsAndKeysOfLlamaCppsConverter) {
   ASSERT_EQ(cases("families").size(), all_families().size());
   for (const auto& family : cases("families").items()) {
+    if (!family.value().contains("gguf")) continue;  // Newer than that converter.
     const Checkpoint file = open_checkpoint(gguf(Draft(family.key())));
     EXPECT_EQ(file.tensors.size(), family.value()["gguf"].size());
     for (const Tensor& tensor : file.tensors) {
@@ -80,11 +99,101 @@ TEST_F(Sources, EveryFamilyComesBackThroughEveryContainer) {
     for (const char* ending : {".gguf", "", ".gguf", ".lfm", ""}) path = convert(path, fresh_name() + ending, "bf16");
     Arrays back = read_arrays(path);
     for (auto& entry : back) entry.second.type = Type::BF16;  // Expert biases are kept wide.
+    for (auto& [name, array] : back) forgive_logarithm(name, draft.tensors.at(name).values, array.values);
     EXPECT_TRUE(back == draft.tensors) << family.key();
     const Checkpoint first = open_checkpoint(save(draft)), last = open_checkpoint(path);
     EXPECT_EQ(rope_frequencies(describe_model(last).settings), rope_frequencies(describe_model(first).settings));
     EXPECT_TRUE(load_vocabulary(last) == load_vocabulary(first)) << family.key();
   }
+}
+
+TEST_F(Sources, EveryFamilyPassesVerificationAndKeepsItsBitsInABundle) {
+  options.verify = true;
+  for (const char* family : {"lfm3", "qwen3_5", "qwen3_5_moe", "mamba2"}) {
+    Draft draft(family);
+    for (auto& [name, array] : draft.tensors) {
+      if (name.ends_with("norm.weight")) array.values[0] = 0x1p-30F;  // Adding one would lose it.
+    }
+    const auto source = save(draft);
+    const std::string quantized = convert(source, fresh_name() + ".gguf", "q8_0");
+    EXPECT_FALSE(result.rejected) << family;
+    convert(quantized, fresh_name() + ".lfm");
+    EXPECT_FALSE(result.rejected) << family;
+    EXPECT_TRUE(read_arrays(convert(source, fresh_name() + ".lfm")) == draft.tensors) << family;
+  }
+}
+
+TEST_F(Sources, Lfm3GetsTheKeysAndNamesThatLlamaCppIsReportedToRead) {
+  const auto path = gguf(Draft("lfm3"));
+  const GgufMetadata metadata = open_checkpoint(path).metadata;
+  const Json keys = Json::parse(R"({"attention.head_count_kv": [0, 2, 2], "attention.sliding_window": 8,
+    "attention.sliding_window_pattern": [false, true, false], "rope.freq_base": 1e6, "rope.freq_base_swa": 1e4,
+    "rope.dimension_count": 32, "shortconv.l_cache": 7})");
+  for (const auto& key : keys.items()) {
+    ASSERT_NE(metadata.find("lfm3." + key.key()), nullptr) << key.key();
+    EXPECT_EQ(to_json(*metadata.find("lfm3." + key.key())), key.value()) << key.key();
+  }
+  Arrays arrays = read_arrays(path);
+  std::vector<float> divisors(8, 1);
+  divisors.resize(16, 1e30F);
+  EXPECT_EQ(arrays["rope_freqs.weight"].values, divisors);
+  EXPECT_EQ(arrays["blk.0.shortconv.conv.weight"].shape, (Shape{64, 7}));
+  const Arrays source = Draft("lfm3").tensors;
+  for (const auto& [ours, theirs] : {std::pair{"output_norm", "embedding_norm"},
+                                     {"blk.0.post_attention_norm", "layers.0.post_operator_norm"},
+                                     {"blk.0.post_ffw_norm", "layers.0.post_ffn_norm"},
+                                     {"blk.1.attn_gate", "layers.1.self_attn.gate_proj"}}) {
+    EXPECT_EQ(arrays[std::string(ours) + ".weight"].values, source.at(fmt::format("model.{}.weight", theirs)).values)
+        << ours;
+  }
+}
+
+TEST_F(Sources, AWrappersLanguageModelConvertsAndTheRestIsNamed) {
+  const std::array<std::string, 6> wrappers[] = {
+      {"lfm3", "lfm3_vl", "text_config", "model.language_model.", "model.vision_tower", ".patchifier.weight"},
+      {"lfm3", "lfm3_omni", "text_config", "model.language_model.", "model.audio_encoder", ".lfm.weight"},
+      {"lfm3", "lfm3_audio", "lfm", "lfm.model.", "depthformer", ".model.weight"},
+      {"qwen3_5", "qwen3_5", "text_config", "model.language_model.", "model.visual", ".merger.weight"},
+      {"qwen3_5_moe", "qwen3_5_moe", "text_config", "model.language_model.", "mtp", ".fc.weight"}};
+  for (const auto& [family, type, section, prefix, part, leaf] : wrappers) {
+    const Draft plain(family);
+    Draft draft = plain;
+    wrap(draft, {{"model_type", type}}, section, prefix, part + leaf);
+    EXPECT_TRUE(read_file(gguf(draft)) == read_file(gguf(plain))) << type;
+    EXPECT_TRUE(read_arrays(convert(convert(save(draft), fresh_name() + ".lfm"), fresh_name())) == plain.tensors)
+        << type;
+    Findings findings;
+    describe_model(open_checkpoint(save(draft)), findings);
+    ASSERT_EQ(findings.all.size(), 1) << type;
+    EXPECT_NE(findings.all[0].cause.find(part + " are left out"), std::string::npos) << findings.all[0].cause;
+    draft.tensors[prefix + "side.weight"] = draft.tensors[part + leaf];
+    EXPECT_TRUE(refuses([&] { gguf(draft); }, {"side.weight has no place"}));
+  }
+}
+
+TEST_F(Sources, BlocksThatPredictFurtherTokensAreLeftOutOfAGguf) {
+  const auto plain = gguf(Draft("qwen3_5"));
+  Checkpoint file = open_checkpoint(plain);
+  file.metadata.set("qwen35.block_count", uint32_t{3});
+  file.metadata.set("qwen35.nextn_predict_layers", uint32_t{1});
+  file.tensors.emplace_back(Tensor(file.tensors.back())).name = "blk.2.nextn.eh_proj.weight";
+  lfm::convert(file, describe_model(file), {.output = out / "less.gguf", .recipes = {preset("bf16")}}, {});
+  EXPECT_TRUE(read_file(out / "less.gguf") == read_file(plain));
+}
+
+TEST_F(Sources, AnUnevenPatternOfLayersAndAnInfiniteLimitSurvive) {
+  Draft draft("qwen3_5");
+  for (const auto& [name, array] : Arrays(draft.tensors)) {
+    if (name.starts_with("model.layers.1.")) draft.tensors["model.layers.2." + name.substr(15)] = array;
+  }
+  draft.config["layer_types"].push_back("full_attention");
+  draft.config["num_hidden_layers"] = 3;
+  EXPECT_EQ(describe_model(open_checkpoint(gguf(draft))).settings.layers,
+            describe_model(open_checkpoint(save(draft))).settings.layers);
+
+  Draft mamba("mamba2");
+  mamba.files["config.json"] = R"({"time_step_limit": [0.0, Infinity],)" + mamba.config.dump().substr(1);
+  EXPECT_NE(read_file(convert(save(mamba), "wide", "f32") / "config.json").find(" Infinity\n"), std::string::npos);
 }
 
 TEST_F(Sources, OtherWaysOfSavingGiveTheSameFile) {
@@ -110,6 +219,20 @@ TEST_F(Sources, OtherWaysOfSavingGiveTheSameFile) {
          Json config = Json::parse(d.files["tokenizer_config.json"]);
          config["chat_template"] = d.files.extract("chat_template.jinja").mapped();
          d.files["tokenizer_config.json"] = config.dump();
+       }},
+      {"lfm3", patch(R"({"rope_parameters": {"full_attention": {"rope_type": "default", "rope_theta": 1000000}}})")},
+      {"lfm3",
+       [](Draft& d) {
+         d.tensors["model.layers.1.self_attn.g_proj.weight"] =
+             d.tensors.extract("model.layers.1.self_attn.gate_proj.weight").mapped();
+       }},
+      {"qwen3_5", patch(R"({"layer_types": null})")},
+      {"qwen3_5", [](Draft& d) { d.tensors["mtp.fc.weight"] = d.tensors[kEmbedding]; }},
+      {"mamba2",
+       [](Draft& d) {
+         d.config = Json::parse(R"({"d_model": 64, "n_layer": 2, "vocab_size": 1017, "tie_embeddings": false,
+           "ssm_cfg": {"layer": "Mamba2", "headdim": 16, "ngroups": 2, "d_state": 32}})");
+         d.tensors["backbone.embedding.weight"] = d.tensors.extract("backbone.embeddings.weight").mapped();
        }},
       {"lfm2_moe", retype},
       {"lfm2_moe", shard},
@@ -158,6 +281,17 @@ TEST_F(Sources, BrokenCheckpointsAreRefusedAndLeaveNothing) {
       {"lfm2", patch(R"({"model_type": "mamba"})"), "mamba"},
       {"lfm2", patch(R"({"rope_parameters": null, "rope": {"rope_theta": 5}})"), "rope.rope_theta"},
       {"llama", patch(R"({"rope_parameters": {"rope_type": "longrope"}})"), "longrope"},
+      {"lfm2", patch(R"({"layer_types": ["conv", "sliding_attention"]})"), "sliding_attention"},
+      {"lfm3", patch(R"({"auto_map": {"AutoModel": "modeling.D1Model"}})"), "D1Model"},
+      {"lfm3", patch(R"({"sliding_window": 0})"), "sliding_window"},
+      {"lfm3", patch(R"({"layer_types": ["conv", "full_attention", "full_attention"]})"), "a layer with a window"},
+      {"lfm3", patch(R"({"rope_parameters": {"full_attention": {"factor": 2}}})"), "full_attention.factor"},
+      {"lfm3", patch(R"({"rope_parameters": {"sliding_attention": null}})"), "sliding_attention.rope_theta"},
+      {"qwen3_5", patch(R"({"linear_num_key_heads": 0})"), "linear_num_key_heads"},
+      {"qwen3_5", patch(R"({"linear_value_head_dim": 32})"), "linear_value_head_dim gives 32"},
+      {"qwen3_5", patch(R"({"rope_parameters": {"mrope_section": [4, 0, 0]}})"), "rotary sections"},
+      {"mamba2", patch(R"({"time_step_limit": [0, 0.1]})"), "time_step_limit"},
+      {"mamba2", patch(R"({"expand": 3})"), "expand"},
       {"lfm2_moe", patch(R"({"norm_topk_prob": false})"), "norm_topk_prob"}};
   for (const auto& entry : edits) {
     Draft draft(std::get<0>(entry));
@@ -225,7 +359,7 @@ StringMap adapter_files(const std::string& name, const char* config_patch = "{}"
 }
 
 TEST_F(Sources, AdaptersMergeAsInPeftWhateverHoldsTheBase) {
-  ASSERT_EQ(cases("adapters").size(), 13);
+  ASSERT_EQ(cases("adapters").size(), 16);
   for (const auto& entry : cases("adapters").items()) {
     Draft base(entry.value()["family"]);
     adapter.clear();
@@ -237,7 +371,8 @@ TEST_F(Sources, AdaptersMergeAsInPeftWhateverHoldsTheBase) {
       Arrays merged = read_arrays(convert(source, fresh_name(), "f32"));
       merged.emplace(kHead, merged[kEmbedding]);
       ASSERT_EQ(merged.size(), base.tensors.size());
-      for (const auto& [name, array] : merged) {
+      for (auto& [name, array] : merged) {
+        forgive_logarithm(name, base.tensors[name].values, array.values);
         const std::vector<float> probe = noise("probe", array.values.size());
         if (entry.value()["probes"].contains(name)) {
           EXPECT_NEAR(std::inner_product(probe.begin(), probe.end(), array.values.begin(), 0.0) / 128,

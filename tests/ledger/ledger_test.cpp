@@ -171,6 +171,18 @@ TEST(Ledger, SetsTowersAndPredictionLayersApart) {
   EXPECT_EQ(cache_at(ledger, 1).bytes_per_token, 2 * 128);
 }
 
+TEST(Ledger, FindsTheLanguageModelAmongTheStacksOfLfm3Audio) {
+  Headers model;
+  model.add("lfm.model.", {{"embed_tokens.weight", {100, 64}}});
+  for (const std::string stack : {"lfm.model", "encoder.lfm.lfm", "depthformer.model"})
+    model.add(stack + ".layers.0.", kAttention);
+  model.add("", {{"mlp.model.1.weight", {64, 10}}, {"depth_embeddings.0.embedding.weight", {7, 10}}});
+  const Ledger ledger = model.ledger(R"({"lfm": {"layer_types": ["sliding_attention"], "sliding_window": 4}})");
+  EXPECT_EQ(ledger[Part::Audio].parameters.value, 2 * 12288 + 640 + 70);
+  EXPECT_EQ(ledger.language.value, 6400 + 12288);
+  EXPECT_EQ(cache_at(ledger, 100).bytes_per_token, 0);
+}
+
 TEST(Ledger, SeesThroughEveryPacking) {
   struct Stored {
     const char* suffix;

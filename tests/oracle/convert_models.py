@@ -4,6 +4,7 @@ Weights follow a formula that tests/convert/models.cpp repeats, so no checkpoint
 """
 
 import json
+import re
 import runpy
 import shutil
 import sys
@@ -36,7 +37,7 @@ SMALL = {
 
 def config(model_type: str, class_stem: str, **more: Any) -> dict[str, Any]:
     rope = {"rope_type": "default", "rope_theta": 5e5} | more.pop("rope", {})
-    epsilon = "norm_eps" if model_type.startswith("lfm2") else "rms_norm_eps"
+    epsilon = "norm_eps" if model_type.startswith("lfm") else "rms_norm_eps"
     names = {"model_type": model_type, "architectures": [class_stem + "ForCausalLM"]}
     return names | SMALL | {"rope_parameters": rope, epsilon: 1e-5} | more
 
@@ -46,6 +47,34 @@ YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 
 LFM2 = {"layer_types": ["conv", "full_attention"], "conv_L_cache": 3, "tie_word_embeddings": True}
 DENSE = {"block_auto_adjust_ff_dim": False, "block_ffn_dim_multiplier": 1.0, "block_multiple_of": 32}
 EXPERTS = {"num_experts": 11, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "norm_topk_prob": True}
+DELTA = {
+    "layer_types": ["linear_attention", "full_attention"],
+    "full_attention_interval": 2,
+    "head_dim": 32,
+    "linear_conv_kernel_dim": 4,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 16,
+}
+LFM3 = {
+    "num_hidden_layers": 3,
+    "layer_types": ["conv", "sliding_attention", "full_attention"],
+    "head_dim": 32,
+    "sliding_window": 8,
+    "rope_parameters": {
+        "full_attention": {"rope_type": "proportional", "rope_theta": 1e6, "partial_rotary_factor": 0.5},
+        "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},
+    },
+}
+MAMBA2 = {key: value for key, value in SMALL.items() if not re.search("heads|position|intermediate", key)} | {
+    "model_type": "mamba2",
+    "architectures": ["Mamba2ForCausalLM"],
+    "num_heads": 8,
+    "head_dim": 16,
+    "n_groups": 2,
+    "state_size": 32,
+}
 FAMILIES = {
     "lfm2": config("lfm2", "Lfm2", **LFM2, **DENSE),
     "lfm2_moe": config("lfm2_moe", "Lfm2Moe", **LFM2, **EXPERTS, num_dense_layers=1),
@@ -53,7 +82,13 @@ FAMILIES = {
     "qwen2": config("qwen2", "Qwen2", rope=YARN),
     "qwen3": config("qwen3", "Qwen3", head_dim=32, tie_word_embeddings=True),
     "qwen3_moe": config("qwen3_moe", "Qwen3Moe", head_dim=16, **EXPERTS),
+    "lfm3": config("lfm3", "Lfm3", **LFM3),
+    "qwen3_5": config("qwen3_5_text", "Qwen3_5", **DELTA),
+    "qwen3_5_moe": config("qwen3_5_moe_text", "Qwen3_5Moe", **DELTA, **EXPERTS, shared_expert_intermediate_size=64),
+    "mamba2": MAMBA2,
 }
+# llama.cpp of August 2026 can neither write nor load these.
+NEWER_THAN_LLAMA = {"lfm3"}
 
 
 def noise(name: str, count: int) -> np.ndarray:
@@ -105,4 +140,6 @@ def reference_gguf(llama: Path, folder: Path, out: Path) -> None:
 
     TextModel.get_vocab_base_pre = lambda self, tokenizer: "lfm2"
     sys.argv = ["convert", str(folder), "--outtype", "bf16", "--outfile", str(out)]
+    if "qwen3_5" in (folder / "config.json").read_text():
+        sys.argv.append("--no-mtp")
     runpy.run_path(str(llama / "convert_hf_to_gguf.py"), run_name="__main__")

@@ -17,7 +17,7 @@ import gguf
 import numpy as np
 import peft
 import torch
-from convert_models import DATA, FAMILIES, PRESETS, load, noise, reference_gguf, write_model, write_weights
+from convert_models import DATA, FAMILIES, NEWER_THAN_LLAMA, PRESETS, load, noise, reference_gguf, write_model, write_weights
 from safetensors.numpy import save_file
 from safetensors.torch import load_file
 from transformers.core_model_loading import revert_weight_conversion
@@ -61,6 +61,9 @@ def families(llama: Path, work: Path) -> dict[str, Any]:
     cases = {}
     for name, config in FAMILIES.items():
         shapes = write_model(work / name, config)
+        if name in NEWER_THAN_LLAMA:
+            cases[name] = {"config": config, "shapes": shapes}
+            continue
         reference_gguf(llama, work / name, work / "reference.gguf")
         file = gguf.GGUFReader(work / "reference.gguf")
         tensors = {}
@@ -79,6 +82,8 @@ def presets(llama: Path, work: Path) -> dict[str, Any]:
     wide = {"hidden_size": 256, "intermediate_size": 256}
     hybrid = {"num_hidden_layers": 17, "layer_types": ["conv", "full_attention"] * 8 + ["conv"]}
     routed = wide | {"moe_intermediate_size": 256, "num_hidden_layers": 9}
+    delta = {"num_hidden_layers": 10, "layer_types": ["linear_attention", "full_attention"] * 5, "head_dim": 64}
+    delta |= {"num_key_value_heads": 1, "linear_num_value_heads": 16}
     configs = {
         "hybrid": FAMILIES["lfm2"] | wide | hybrid,
         "hybrid experts": FAMILIES["lfm2_moe"] | routed | hybrid | {"num_experts": 3, "num_dense_layers": 2},
@@ -86,6 +91,9 @@ def presets(llama: Path, work: Path) -> dict[str, Any]:
         "grouped heads": FAMILIES["qwen3"] | wide | {"num_hidden_layers": 10, "num_attention_heads": 8},
         "odd rows": FAMILIES["llama"] | wide | {"hidden_size": 96, "num_hidden_layers": 9, "attention_bias": False},
         "eighty layers": FAMILIES["llama"] | wide | {"num_hidden_layers": 80, "attention_bias": False},
+        "delta rule": FAMILIES["qwen3_5"] | wide | delta,
+        "shared expert": FAMILIES["qwen3_5_moe"] | routed | delta | {"num_experts": 3, "shared_expert_intermediate_size": 256},
+        "state space": FAMILIES["mamba2"] | {"hidden_size": 256, "head_dim": 64},
     }
     cases = {}
     for name, config in configs.items():
@@ -125,6 +133,9 @@ ADAPTERS: dict[str, tuple[str, dict[str, Any]]] = {
         FUSED | {"target_parameters": ["experts.down_proj", "gate.weight"], "rank_pattern": {"gate.weight": 2}},
     ),
     "experts_apart": ("qwen3_moe", {"target_modules": ["gate_proj", "up_proj", "down_proj"]}),
+    "gates": ("lfm3", {"target_modules": ["g_proj", "o_proj"]}),
+    "delta_rule": ("qwen3_5", {"target_modules": "all-linear", "modules_to_save": ["input_layernorm"]}),
+    "shared_expert": ("qwen3_5_moe", {"target_modules": ["shared_expert_gate", "in_proj_z"]}),
 }
 
 

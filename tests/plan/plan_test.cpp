@@ -47,7 +47,7 @@ std::map<std::string, Encoding> encodings(const Model& model, const Recipe& reci
 Model hybrid() { return hollow(cases()["hybrid"]["config"]); }
 
 TEST(Presets, ChooseAsLlamaQuantizeDoes) {
-  ASSERT_EQ(cases().size(), 6);
+  ASSERT_EQ(cases().size(), 9);
   for (const auto& entry : cases().items()) {
     const Model model = hollow(entry.value()["config"]);
     for (const auto& expected : entry.value()["types"].items()) {
@@ -67,6 +67,13 @@ TEST(Presets, GiveThePublishedSizeOfTheLargeLfm) {
   EXPECT_EQ(plan.tensors.size(), 428);
   EXPECT_EQ(plan.parameters(), 23'971'587'712);
   EXPECT_EQ(plan.tensor_bytes(), 14'518'008'320);
+}
+
+TEST(Presets, GiveThePublishedSizeOfLfm3) {
+  const Model model = hollow(Json{{"model_type", "lfm3"}});  // transformers' defaults are those of the 1.7B.
+  const Plan plan = make_plan(model, preset("source"), Container::Bundle);
+  EXPECT_EQ(plan.tensors.size(), 286);
+  EXPECT_EQ(plan.parameters(), 1'728'801'536);
 }
 
 TEST(Presets, OnDeviceModesSpareTheEmbeddingAndAttention) {

@@ -80,14 +80,15 @@ TEST_P(Cuda, EachTypeEqualsTheCpu) {
   }
 }
 
-TEST_P(Cuda, RewindsToItsMarkAndTakesAdjacentPairs) {
-  for (const char* name : {"lfm2", "llama"}) {
+TEST_P(Cuda, RewindsToItsMarkAndTakesTheOrdersOfAGguf) {
+  for (const char* name : {"lfm2", "llama", "lfm3", "qwen3_5", "mamba2"}) {
     const Case test(name);
-    const Program program = lower(with_pairs(test.model, test.model.family->gguf_pairs_adjacent));
+    const Program program =
+        lower(with_tiled_heads(with_pairs(test.model, test.model.family->gguf_pairs_adjacent), true));
     Session session(backend(program, Precision::Exact));
-    session.feed(std::span(test.ids).first(30));
+    session.feed(std::span(test.ids).first(34));
     session.mark();
-    session.feed(std::span(test.ids).subspan(30, 20));
+    session.feed(std::span(test.ids).subspan(34, 20));
     session.rewind(27);
     ASSERT_EQ(session.tokens().size(), 27);
     EXPECT_LT(difference(session.feed({&test.ids[27], 1}), test.logits_at(27)), 5e-5) << name;

@@ -33,40 +33,110 @@ TEST(Session, AdjacentRotaryPairsGiveTheSameLogits) {
   EXPECT_LT(difference(all_logits(session, test.ids), test.logits), 2e-5);
 }
 
-TEST(Session, RewindsExactlyAfterAPromptThatSkippedItsTail) {
-  Case test("lfm2");
-  for (int64_t back = 1; back <= kRewindDepth; ++back) {
+TEST(Session, TiledHeadsGiveTheSameLogits) {
+  Case test("qwen3_5");
+  const Program program = lower(with_tiled_heads(test.model, true));
+  Session session(program, Precision::Exact, test.pool);
+  EXPECT_LT(difference(all_logits(session, test.ids), test.logits), 2e-5);
+}
+
+template <class Operation>
+std::function<void(Program&)> in_each(void (*change)(Operation&)) {
+  return [change](Program& program) {
+    for (Step& step : program.steps) {
+      if (auto* operation = std::get_if<Operation>(&step.operation)) change(*operation);
+    }
+  };
+}
+
+TEST(Controls, BreakingAnyMechanismMovesTheLogits) {
+  const std::tuple<const char*, const char*, std::function<void(Program&)>> controls[] = {
+      {"lfm3", "a window too wide by one", in_each<AttentionStep>([](auto& step) { step.window += step.window > 0; })},
+      {"lfm3", "no gates", in_each<AttentionStep>([](auto& step) { step.head_gate.reset(); })},
+      {"lfm3", "all pairs turn", [](Program& program) { program.settings.still_pairs = 0; }},
+      {"lfm3", "one theta", [](Program& program) { program.settings.window_rope_theta = program.settings.rope_theta; }},
+      {"lfm3", "no last post-norm", [](Program& program) { program.steps.back().post_norm.clear(); }},
+      {"lfm3", "no oldest tap",
+       in_each<ConvStep>([](auto& step) { std::fill_n(step.taps.begin(), step.out.rows, 0); })},
+      {"qwen3_5", "no gates", [](Program& program) { program.settings.value_gates = false; }},
+      {"qwen3_5", "all values turn", [](Program& program) { program.settings.unpaired_values = 0; }},
+      {"qwen3_5", "heads in the other order",
+       in_each<RecurrentStep>([](auto& step) { step.shape.heads_tiled = true; })},
+      {"qwen3_5", "no delta rule", in_each<RecurrentStep>([](auto& step) { step.shape.delta_rule = false; })},
+      {"qwen3_5", "keys of any length", in_each<RecurrentStep>([](auto& step) { step.key_gain.clear(); })},
+      {"qwen3_5", "no decay", in_each<RecurrentStep>([](auto& step) { std::ranges::fill(step.decay, 0); })},
+      {"qwen3_5_moe", "no shared expert", in_each<RoutedStep>([](auto& step) { step.shared.reset(); })},
+      {"mamba2", "no decay", in_each<RecurrentStep>([](auto& step) { std::ranges::fill(step.decay, 0); })},
+      {"mamba2", "no skip", in_each<RecurrentStep>([](auto& step) { step.skip.clear(); })},
+      {"mamba2", "no bias on the taps", in_each<RecurrentStep>([](auto& step) { step.taps_bias.clear(); })},
+      {"mamba2", "one norm for all groups", in_each<RecurrentStep>([](auto& step) { step.norm_size *= 2; })}};
+  for (const auto& [name, fault, change] : controls) {
+    Case test(name);
+    change(test.program);
     Session session(test.program, Precision::Exact, test.pool);
-    session.feed(std::span(test.ids).first(60));
-    session.rewind(60 - back);
-    ASSERT_EQ(session.tokens().size(), 60 - back);
-    EXPECT_LT(difference(session.feed({&test.ids[60 - back], 1}), test.logits_at(60 - back)), 5e-5) << back;
+    EXPECT_GT(difference(all_logits(session, test.ids), test.logits), 2e-2) << name << ": " << fault;
   }
 }
 
-TEST(Session, RewindsToTheMarkOrElseToTheStart) {
-  Case test("lfm2");
-  Session session(test.program, Precision::Exact, test.pool);
+class Forgetful : public ::testing::TestWithParam<const char*> {
+ protected:
+  Tokens long_prompt() const {
+    Tokens ids;
+    while (ids.size() < 1100) ids.insert(ids.end(), test.ids.begin(), test.ids.end());
+    return ids;
+  }
+
+  Case test{GetParam()};
+  Session session{test.program, Precision::Exact, test.pool};
+};
+
+TEST_P(Forgetful, RewindsExactlyAfterAPromptThatSkippedItsTail) {
+  for (const int64_t end : {60, 64, 66}) {  // Around the end of a chunk and of a page.
+    for (int64_t back = 1; back <= kRewindDepth; ++back) {
+      session.rewind(0);
+      session.feed(std::span(test.ids).first(end));
+      session.rewind(end - back);
+      ASSERT_EQ(session.tokens().size(), end - back);
+      EXPECT_LT(difference(session.feed({&test.ids[end - back], 1}), test.logits_at(end - back)), 5e-5) << back;
+    }
+  }
+}
+
+TEST_P(Forgetful, RewindsToTheMarkOrElseToTheStart) {
   for (const auto& [wanted, reached] : {std::pair{45, 30}, {27, 27}, {10, 0}}) {
     session.rewind(0);
     session.feed(std::span(test.ids).first(30));
-    session.mark();
-    session.feed(std::span(test.ids).subspan(30));
-    session.rewind(wanted);
-    ASSERT_EQ(session.tokens().size(), reached);
+    for (int trip = 0; trip < 2; ++trip) {
+      session.mark();
+      session.feed(long_prompt());
+      session.rewind(wanted);
+      ASSERT_EQ(session.tokens().size(), reached);
+    }
     EXPECT_LT(difference(session.feed({&test.ids[reached], 1}), test.logits_at(reached)), 5e-5) << wanted;
   }
 }
 
-TEST(Session, ALongPromptInBatchesEqualsDecoding) {
-  Case test("lfm2");
-  Tokens ids;
-  while (ids.size() < 1100) ids.insert(ids.end(), test.ids.begin(), test.ids.end());
-  Session batched(test.program, Precision::Exact, test.pool), single(test.program, Precision::Exact, test.pool);
+TEST_P(Forgetful, ALongPromptInBatchesEqualsDecoding) {
+  Session single(test.program, Precision::Exact, test.pool);
   std::span<const float> last;
-  for (const TokenId& id : ids) last = single.feed({&id, 1});
-  EXPECT_LT(difference(batched.feed(ids), last), 5e-5);
+  for (const TokenId& id : long_prompt()) last = single.feed({&id, 1});
+  EXPECT_LT(difference(session.feed(long_prompt()), last), 5e-5);
 }
+
+TEST_P(Forgetful, RejectedDraftsLeaveNoTrace) {
+  Session plain(test.program, Precision::Exact, test.pool);
+  const Tokens ids = long_prompt();
+  for (size_t i = 0; i < 150; i += 2) {
+    std::vector<float> found = all_logits(session, Tokens{ids[i], ids[i + 1], 7, 8}), expected;
+    session.rewind(static_cast<int64_t>(i + 2));
+    for (const size_t at : {i, i + 1}) std::ranges::copy(plain.feed({&ids[at], 1}), std::back_inserter(expected));
+    found.resize(expected.size());
+    ASSERT_EQ(found, expected) << i;
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(All, Forgetful, ::testing::ValuesIn(testing::kForgetfulModels),
+                         [](const auto& entry) { return entry.param; });
 
 TEST(Session, RefusesWhatDoesNotFit) {
   Case test("llama");
@@ -100,7 +170,7 @@ TEST(Backend, RunsALayerAtATimeAndShowsEachMatrixItsInputs) {
 }
 
 TEST(Generate, SpeculationChangesNoToken) {
-  for (const char* name : {"tiny-lfm2", "run/lfm2_moe", "run/llama"}) {
+  for (const char* name : {"tiny-lfm2", "run/lfm2_moe", "run/llama", "run/lfm3", "run/qwen3_5"}) {
     const Program program = lower(describe_model(open_checkpoint(testing::data_path(name))));
     const Tokens prompt = {1, 40, 41, 42, 43, 44};
     ThreadPool pool(2);

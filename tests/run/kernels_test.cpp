@@ -6,6 +6,7 @@
 
 #include "lib/run/cpu/kv_cache.h"
 #include "lib/run/cpu/multiplier.h"
+#include "lib/run/cpu/recur.h"
 #include "quant/codec.h"
 #include "tests/run/instruction_sets.h"
 #include "tests/run/random_weights.h"
@@ -124,14 +125,14 @@ TEST_P(Kernels, AttentionEqualsPlainArithmetic) {
   const std::vector<float> inputs = random_values(cpu::KvCache::kQueries * kSize, 9);
   for (const auto& [type, limit] : {std::pair{Type::F32, 2e-6}, {Type::F16, 2e-3}}) {
     cpu::KvCache cache(type, 2, kSize);
-    cache.reserve(kPositions);
+    cache.reserve(0, kPositions);
     for (size_t p = 0; p < kPositions; ++p) cache.store(1, p, &keys[p * kSize], &values[p * kSize]);
     std::vector<cpu::KvCache::Query> queries;
     std::vector<float> out(inputs.size());
     cpu::Buffer<float> scratch;
     for (const int64_t seen : {1, 17, 64, 65, 149, 150}) {
       const size_t at = queries.size() * kSize;
-      queries.push_back({&inputs[at], seen, &out[at]});
+      queries.push_back({&inputs[at], 0, seen, &out[at]});
       cache.attend(1, queries, scratch);
       std::vector<double> sums(kSize);
       double total = 0;
@@ -143,6 +144,59 @@ TEST_P(Kernels, AttentionEqualsPlainArithmetic) {
       }
       for (size_t i = 0; i < kSize; ++i)
         ASSERT_NEAR(out[at + i], sums[i] / total, limit) << name_of(type) << " " << seen;
+    }
+  }
+}
+
+/// The recurrence as it is defined, in double precision.
+std::vector<double> recur_step_by_step(const RecurrentBatch& batch, int64_t tokens) {
+  const Recurrence& shape = batch.shape;
+  std::vector<double> state(shape.key_size * shape.value_size), results;
+  for (int64_t token = 0; token < tokens; ++token) {
+    const float *row = batch.filtered + token * shape.channels(), *key = row + shape.keys_at;
+    const double step = std::log1p(std::exp(double{batch.steps[token]} + *batch.step_bias));
+    for (double& value : state) value *= std::exp(*batch.decay * step);
+    for (int32_t column = 0; column < shape.value_size; ++column) {
+      double *cells = &state[column * shape.key_size], update = row[shape.values_at + column];
+      if (shape.delta_rule) update -= std::inner_product(key, key + shape.key_size, cells, 0.0);
+      update *= shape.delta_rule ? 1 / (1 + std::exp(-batch.rates[token])) : step;
+      for (int32_t k = 0; k < shape.key_size; ++k) cells[k] += key[k] * update;
+      results.push_back(std::inner_product(cells, cells + shape.key_size, row + shape.queries_at, 0.0));
+    }
+  }
+  return results;
+}
+
+TEST_P(Kernels, ARecurrenceInChunksEqualsOneStepByStepInAnyBatches) {
+  constexpr int32_t kKeys = 131, kValues = 84, kTokens = 70;
+  const std::vector<float> steps = random_values(kTokens, 11), rates = random_values(kTokens, 12);
+  std::vector<float> filtered = random_values(kTokens * (2 * kKeys + kValues), 10);
+  for (float& value : filtered) value /= 12;
+  const float bias = 0.3F;
+  cpu::Buffer<float> memory, scratch;
+  for (const auto& [delta_rule, decay] : {std::pair{false, -0.02F}, {true, -0.02F}, {false, -30.0F}}) {
+    const Recurrence shape{1, 1, kKeys, kValues, delta_rule, false, 0, kKeys, 2 * kKeys};
+    std::fill_n(memory.reserve(shape.memory_floats()), shape.memory_floats(), 0.0F);
+    const float rate_of_decay = decay;
+    const auto from = [&](int64_t token, float* out) {
+      return RecurrentBatch{shape,
+                            &filtered[token * shape.channels()],
+                            &steps[token],
+                            &rates[token],
+                            &bias,
+                            &rate_of_decay,
+                            nullptr,
+                            memory.get(),
+                            out};
+    };
+    std::vector<float> whole(kTokens * kValues), parts(whole.size());
+    cpu::recur(from(0, whole.data()), 0, 0, kTokens, scratch);
+    const std::vector<double> expected = recur_step_by_step(from(0, nullptr), kTokens);
+    for (size_t i = 0; i < whole.size(); ++i) ASSERT_NEAR(whole[i], expected[i], 1e-6) << i;
+    for (const int64_t batch : {1, 7, 35}) {
+      for (int64_t token = 0; token < kTokens; token += batch)
+        cpu::recur(from(token, &parts[token * kValues]), 0, token, batch, scratch);
+      EXPECT_EQ(parts, whole) << batch;
     }
   }
 }

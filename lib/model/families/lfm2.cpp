@@ -1,6 +1,4 @@
-// Liquid AI's LFM2 and LFM2.5, dense and mixture-of-experts.
-#include <fmt/core.h>
-
+// Liquid AI's LFM2 and LFM2.5, dense and mixture-of-experts, and LFM3.
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
@@ -12,28 +10,16 @@ namespace lfm {
 namespace {
 
 void read_mixers(ConfigReader& config, Settings& settings) {
-  const auto types = config.get<std::vector<std::string>>("layer_types");
+  const bool typed = read_layer_types(config, "conv", Mixer::ShortConv, settings);
   const auto attending = config.get<std::vector<int64_t>>("full_attn_idxs");
-  if (types && std::ssize(*types) != settings.layer_count) {
-    config.refuse("layer_types",
-                  fmt::format("lists {} layers, but the model has {}", types->size(), settings.layer_count));
+  for (int64_t i = 0; attending && i < settings.layer_count; ++i) {
+    const Mixer listed = std::ranges::count(*attending, i) > 0 ? Mixer::Attention : Mixer::ShortConv;
+    if (typed && settings.layers[i].mixer != listed) return config.report_conflict("layer_types", "full_attn_idxs");
+    settings.layers[i].mixer = listed;
   }
-  bool agree = true;
-  for (int64_t i = 0; i < settings.layer_count; ++i) {
-    const bool listed = !attending || std::ranges::count(*attending, i) > 0;
-    const std::string type = types ? (*types)[i] : listed ? "full_attention" : "conv";
-    if (type != "full_attention" && type != "conv") config.refuse("layer_types", "has the unknown kind " + type);
-    settings.layers[i].mixer = type == "conv" ? Mixer::ShortConv : Mixer::Attention;
-    agree = agree && (!attending || listed == (type != "conv"));
-  }
-  if (!agree) config.report_conflict("layer_types", "full_attn_idxs");
 }
 
-void write_mixers(const Settings& settings, Json& config) {
-  for (const LayerKind& layer : settings.layers) {
-    config["layer_types"].push_back(layer.mixer == Mixer::ShortConv ? "conv" : "full_attention");
-  }
-}
+void write_mixers(const Settings& settings, Json& config) { write_layer_types(settings, "conv", config); }
 
 /// By default the config states half as much again as the true width.
 void adjust_dense_width(ConfigReader& config, Settings& settings) {
@@ -72,6 +58,7 @@ Family common_family() {
                   {Role::ExpertGate, "feed_forward.experts.{}.w1.weight", "ffn_gate_exps.weight"},
                   {Role::ExpertUp, "feed_forward.experts.{}.w3.weight", "ffn_up_exps.weight"},
                   {Role::ExpertDown, "feed_forward.experts.{}.w2.weight", "ffn_down_exps.weight"}},
+      .other_mixer = Mixer::ShortConv,
       .defaults = {.vocabulary = 65536,
                    .hidden = 2560,
                    .layer_count = 32,
@@ -149,6 +136,57 @@ Family lfm2_moe_family() {
     write_mixers(settings, config);
     config["num_dense_layers"] = std::ranges::count(settings.layers, FeedForward::Dense, &LayerKind::feed_forward);
   };
+  return family;
+}
+
+Family lfm3_family() {
+  Family family = common_family();
+  family.model_type = family.gguf_architecture = "lfm3";
+  family.class_name = "Lfm3ForCausalLM";
+  family.wrappers = {{"lfm3_vl", "Lfm3VlForConditionalGeneration"},
+                     {"lfm3_omni", "Lfm3OmniForConditionalGeneration"},
+                     {"lfm3_audio", "Lfm3AudioForConditionalGeneration"}};
+  family.name({{Role::FinalNorm, "model.embedding_norm.weight", "output_norm.weight"},
+               {Role::MixerPostNorm, "post_operator_norm.weight", "post_attention_norm.weight"},
+               {Role::FeedForwardPostNorm, "post_ffn_norm.weight", "post_ffw_norm.weight"},
+               {Role::AttentionOut, "self_attn.o_proj.weight", "attn_output.weight"},
+               {Role::QueryNorm, "self_attn.q_norm.weight", "attn_q_norm.weight"},
+               {Role::KeyNorm, "self_attn.k_norm.weight", "attn_k_norm.weight"},
+               {Role::HeadGate, "self_attn.gate_proj.weight", "attn_gate.weight", {}, "self_attn.g_proj.weight"}});
+  family.partial_rope = PartialRope::LeavesPairsStill;
+  family.default_rotary_share = 0.5F;
+  family.gguf_square_attention = false;
+  Settings& defaults = family.defaults;
+  defaults.vocabulary = 128000;
+  defaults.hidden = 2048;
+  defaults.layer_count = 24;
+  defaults.heads = 16;
+  defaults.kv_heads = 4;
+  defaults.head_size = 128;
+  defaults.window = 256;
+  defaults.window_rope_theta = 1e4F;
+  defaults.conv_taps = 7;
+  defaults.dense_width = 7680;
+  defaults.post_norms = defaults.head_gates = true;
+  family.keys = {{&Settings::norm_epsilon, {"rms_norm_eps", "norm_eps"}},
+                 {&Settings::tied_head, {"tie_word_embeddings"}},
+                 {&Settings::conv_taps, {"conv_L_cache"}},
+                 {&Settings::dense_width, {"intermediate_size"}},
+                 {&Settings::window, {"sliding_window"}},
+                 {&Settings::post_norms, {"use_sandwich_norm"}},
+                 {&Settings::head_gates, {"use_attention_gate"}}};
+  family.fixed_keys.push_back({"attention_bias", "false"});
+  family.echoes.push_back({&Settings::tied_head, {"tie_embedding"}});
+  family.read_config = [](ConfigReader& config, Settings& settings) {
+    if (!read_layer_types(config, "conv", Mixer::ShortConv, settings)) {
+      for (int64_t i = 0; i < settings.layer_count; ++i)
+        settings.layers[i] = {i % 2 == 0 && i > 0 ? Mixer::Attention : Mixer::ShortConv, FeedForward::Dense,
+                              i % 4 == 0 && i > 0};
+    }
+    if (settings.has_window() && config.is_null("sliding_window"))
+      config.refuse("sliding_window", "is null, although some layers have a window");
+  };
+  family.write_config = write_mixers;
   return family;
 }
 

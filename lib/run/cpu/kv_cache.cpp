@@ -9,7 +9,7 @@
 #define HWY_TARGET_INCLUDE "lib/run/cpu/kv_cache.cpp"
 #include <hwy/foreach_target.h>
 
-#include "quant/formats-inl.h"
+#include "lib/run/cpu/tile-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace lfm::HWY_NAMESPACE {
@@ -31,55 +31,12 @@ void store_as(const KvCache& cache, int64_t head, int64_t position, const float*
   });
 }
 
-/// Rows of floats, `stride` apart.
-struct FloatRows {
-  float* data;
-  size_t stride;
-};
-
-/// A matrix in the cache, and the one that is read after it.
-struct CachedMatrix {
-  const uint8_t *data, *next;
-  size_t rows, columns;
-};
-
-/// `kVectors` vectors of `out = (add ? out : 0) + left × right`, from column `first` on.
-template <class Format, size_t kRows, size_t kVectors>
-HWY_INLINE void multiply_strip(FloatRows left, const CachedMatrix& right, size_t first, bool add, FloatRows out) {
-  constexpr size_t kBytes = Format::kValueBytes;
-  VF sums[kRows * kVectors];
-  const auto at = [&](size_t i)
-                      LFM_LAMBDA { return out.data + i / kVectors * out.stride + first + i % kVectors * kLanes; };
-  repeat<kRows * kVectors>([&](size_t i) LFM_LAMBDA { sums[i] = add ? hn::Load(df, at(i)) : hn::Zero(df); });
-  for (size_t k = 0, offset = first * kBytes; k < right.rows; ++k, offset += right.columns * kBytes) {
-    repeat<(kVectors * kLanes * kBytes + 63) / 64>(
-        [&](size_t line) LFM_LAMBDA { __builtin_prefetch(right.next + offset + 64 * line); });
-    VF row[kVectors];
-    repeat<kVectors>([&](size_t v)
-                         LFM_LAMBDA { row[v] = Format::load(df, right.data + offset + v * kLanes * kBytes); });
-    repeat<kRows>([&](size_t r) LFM_LAMBDA {
-      const VF factor = hn::Set(df, left.data[r * left.stride + k]);
-      repeat<kVectors>([&](size_t v)
-                           LFM_LAMBDA { sums[r * kVectors + v] = hn::MulAdd(factor, row[v], sums[r * kVectors + v]); });
-    });
-  }
-  repeat<kRows * kVectors>([&](size_t i) LFM_LAMBDA { hn::Store(sums[i], df, at(i)); });
-}
-
-template <class Format, size_t kRows>
-HWY_NOINLINE void multiply_cached(FloatRows left, CachedMatrix right, bool add, FloatRows out) {
-  constexpr size_t kVectors = kLanes == 16 || kRows <= 2 ? 4 : 2;  // As many as the registers hold.
-  size_t first = 0;
-  for (; first + kVectors * kLanes <= right.columns; first += kVectors * kLanes)
-    multiply_strip<Format, kRows, kVectors>(left, right, first, add, out);
-  for (; first < right.columns; first += kLanes) multiply_strip<Format, kRows, 1>(left, right, first, add, out);
-}
-
 template <class Format, size_t kRows>
 HWY_NOINLINE void attend_as(const KvCache& cache, int64_t head, const KvCache::Query* queries,
                             cpu::Buffer<float>& scratch) {
   const size_t size = cache.head_size(), padded = cache.padded_size();
-  const size_t positions = queries[kRows - 1].positions, pages = (positions + kPage - 1) / kPage;
+  // Pages and positions count from the first page that any of the queries sees.
+  const size_t skipped = queries[0].first / kPage, positions = queries[kRows - 1].end - skipped * kPage, pages = (positions + kPage - 1) / kPage;
   const size_t score_stride = pages * kPage + 16;  // The extra line keeps the rows out of one another's cache sets.
   const FloatRows vectors{scratch.reserve(kRows * (padded + score_stride)), padded};
   float* scores = vectors.data + kRows * padded;
@@ -90,18 +47,20 @@ HWY_NOINLINE void attend_as(const KvCache& cache, int64_t head, const KvCache::Q
   const float scale = 1 / std::sqrt(static_cast<float>(size));
   for (size_t r = 0; r < kRows; ++r) copy_scaled(queries[r].values, scale, vectors.data + r * padded);
   for (size_t page = 0; page < pages; ++page) {
-    const uint8_t* next = page + 1 < pages ? cache.keys(head, page + 1) : cache.values(head, 0);
-    multiply_cached<Format, kRows>(vectors, {cache.keys(head, page), next, size, kPage}, false,
+    const uint8_t* next = page + 1 < pages ? cache.keys(head, skipped + page + 1) : cache.values(head, skipped);
+    multiply_cached<Format, kRows>(vectors, {cache.keys(head, skipped + page), next, size, kPage}, false,
                                    {scores + page * kPage, score_stride});
   }
   float totals[kRows];
   for (size_t r = 0; r < kRows; ++r) {
     float* row = scores + r * score_stride;
-    totals[r] = cpu::exponentiate(row, queries[r].positions);
-    std::fill(row + queries[r].positions, row + positions, 0.0F);
+    const size_t first = queries[r].first - skipped * kPage, end = queries[r].end - skipped * kPage;
+    totals[r] = cpu::exponentiate(row + first, end - first);
+    std::fill(row, row + first, 0.0F);
+    std::fill(row + end, row + positions, 0.0F);
   }
   for (size_t page = 0; page < pages; ++page) {
-    const CachedMatrix values{cache.values(head, page), cache.values(head, std::min(page + 1, pages - 1)),
+    const CachedMatrix values{cache.values(head, skipped + page), cache.values(head, skipped + std::min(page + 1, pages - 1)),
                               std::min(kPage, positions - page * kPage), padded};
     multiply_cached<Format, kRows>({scores + page * kPage, score_stride}, values, page > 0, vectors);
   }
@@ -136,10 +95,16 @@ namespace lfm {
 HWY_EXPORT(store_kernel);
 HWY_EXPORT(attend_kernel);
 
-void cpu::KvCache::reserve(int64_t positions) {
+void cpu::KvCache::reserve(int64_t first, int64_t end) {
   const size_t page_bytes = 2 * heads_ * half_bytes();
-  while (std::ssize(pages_) * kPagePositions < positions)
-    std::memset(pages_.emplace_back().reserve(page_bytes), 0, page_bytes);
+  held_ = {reach_ > 0 ? std::max<int64_t>(first - reach_, 0) / kPagePositions : 0, (end - 1) / kPagePositions + 1};
+  if (std::ssize(pages_) < held_.end) pages_.resize(held_.end);
+  for (int64_t page = 0; page < held_.first; ++page) {
+    if (page < kept_.first || page >= kept_.end) pages_[page] = {};
+  }
+  for (int64_t page = first / kPagePositions; page < held_.end; ++page) {
+    if (pages_[page].get() == nullptr) std::memset(pages_[page].reserve(page_bytes), 0, page_bytes);
+  }
 }
 
 void cpu::KvCache::store(int64_t head, int64_t position, const float* key, const float* value) const {

@@ -19,15 +19,19 @@ class KvCache {
 
   struct Query {
     const float* values;
-    int64_t positions;  ///< How many it sees. It does not fall from one query to the next.
+    int64_t first, end;  ///< The positions that it sees. Neither falls from one query to the next.
     float* out;
   };
 
-  /// `type` is F16 or F32.
-  KvCache(Type type, int64_t heads, int64_t head_size)
-      : type_(type), heads_(heads), head_size_(head_size), padded_size_((head_size + 15) / 16 * 16) {}
+  /// `type` is F16 or F32. Unless `reach` is zero, what lies further than that before a batch is freed.
+  KvCache(Type type, int64_t heads, int64_t head_size, int64_t reach = 0)
+      : type_(type), heads_(heads), head_size_(head_size), padded_size_((head_size + 15) / 16 * 16), reach_(reach) {}
 
-  void reserve(int64_t positions);
+  /// Makes room for a batch of positions.
+  void reserve(int64_t first, int64_t end);
+  /// What the last batch could reach stays until the next call.
+  void keep() { kept_ = held_; }
+  void return_to_kept() { held_ = kept_; }
   /// Different heads may be stored from different threads.
   void store(int64_t head, int64_t position, const float* key, const float* value) const;
   void attend(int64_t head, std::span<const Query> queries, Buffer<float>& scratch) const;
@@ -42,8 +46,13 @@ class KvCache {
   uint8_t* values(int64_t head, int64_t page) const { return keys(head, page) + half_bytes(); }
 
  private:
+  struct Pages {
+    int64_t first = 0, end = 0;
+  };
+
   Type type_;
-  int64_t heads_, head_size_, padded_size_;
+  int64_t heads_, head_size_, padded_size_, reach_;
+  Pages held_, kept_;
   std::vector<Buffer<uint8_t>> pages_;
 };
 

@@ -75,22 +75,44 @@ void finish_kernel(const cpu::Epilogue& given) {
   }
 }
 
-void convolve_kernel(const cpu::ConvToken& given) {
-  const cpu::ConvToken c = given;
-  const auto row = [&](int64_t position) { return c.history + position % c.depth * c.channels; };
-  float* current = row(c.position);
-  for_lanes(c.count, [&](auto d, size_t i) LFM_LAMBDA {
-    hn::StoreU(hn::Mul(hn::LoadU(d, c.projected + i), hn::LoadU(d, c.projected + 2 * c.channels + i)), d, current + i);
+void apply_gates_kernel(const float* gates, bool silu, int64_t count, float* values) {
+  for_lanes(count, [&](auto d, size_t i) LFM_LAMBDA {
+    const auto gate = hn::LoadU(d, gates + i), value = hn::LoadU(d, values + i);
+    hn::StoreU(hn::Div(silu ? hn::Mul(value, gate) : value, hn::Add(hn::Set(d, 1), bounded_exp(d, hn::Neg(gate)))), d, values + i);
   });
+}
+
+/// Sums the taps' products with the history, which holds this token already, and stores `finish(tag, sum, index)`.
+template <class Finish>
+HWY_INLINE void apply_taps(const cpu::ConvToken& c, const Finish& finish) {
   const int64_t oldest = HWY_MIN(c.tap_count - 1, c.position);
   for (int64_t lag = oldest; lag >= 0; --lag) {
-    const float *taps = c.taps + (c.tap_count - 1 - lag) * c.channels, *inputs = row(c.position - lag);
+    const float* taps = c.taps + (c.tap_count - 1 - lag) * c.channels;
+    const float* inputs = c.history + (c.position - lag) % c.depth * c.channels;
     for_lanes(c.count, [&](auto d, size_t i) LFM_LAMBDA {
       const auto sum = hn::MulAdd(hn::LoadU(d, taps + i), hn::LoadU(d, inputs + i),
                                   lag == oldest ? hn::Zero(d) : hn::LoadU(d, c.out + i));
-      hn::StoreU(lag == 0 ? hn::Mul(sum, hn::LoadU(d, c.projected + c.channels + i)) : sum, d, c.out + i);
+      hn::StoreU(lag == 0 ? finish(d, sum, i) : sum, d, c.out + i);
     });
   }
+}
+
+void convolve_kernel(const cpu::ConvToken& given) {
+  const cpu::ConvToken c = given;
+  float* current = c.history + c.position % c.depth * c.channels;
+  for_lanes(c.count, [&](auto d, size_t i) LFM_LAMBDA {
+    hn::StoreU(hn::Mul(hn::LoadU(d, c.projected + i), hn::LoadU(d, c.projected + 2 * c.channels + i)), d, current + i);
+  });
+  apply_taps(c, [&](auto d, auto sum, size_t i) LFM_LAMBDA { return hn::Mul(sum, hn::LoadU(d, c.projected + c.channels + i)); });
+}
+
+void filter_kernel(const cpu::ConvToken& given, const float* bias) {
+  const cpu::ConvToken c = given;
+  std::memcpy(c.history + c.position % c.depth * c.channels, c.projected, c.count * sizeof(float));
+  apply_taps(c, [&](auto d, auto sum, size_t i) LFM_LAMBDA {
+    if (bias != nullptr) sum = hn::Add(sum, hn::LoadU(d, bias + i));
+    return hn::Div(sum, hn::Add(hn::Set(d, 1), bounded_exp(d, hn::Neg(sum))));
+  });
 }
 
 float exponentiate_kernel(float* values, int64_t count) {
@@ -125,7 +147,9 @@ HWY_EXPORT(rms_norm_kernel);
 HWY_EXPORT(add_scaled_kernel);
 HWY_EXPORT(rotate_kernel);
 HWY_EXPORT(finish_kernel);
+HWY_EXPORT(apply_gates_kernel);
 HWY_EXPORT(convolve_kernel);
+HWY_EXPORT(filter_kernel);
 HWY_EXPORT(exponentiate_kernel);
 
 void cpu::rms_norm(const float* x, const float* gain, float epsilon, int64_t count, float* out) {
@@ -144,6 +168,12 @@ void cpu::rotate(const float* head, bool adjacent, const float* cosines, const f
 void cpu::finish_block(const Epilogue& epilogue) { HWY_DYNAMIC_DISPATCH(finish_kernel)(epilogue); }
 
 void cpu::convolve(const ConvToken& token) { HWY_DYNAMIC_DISPATCH(convolve_kernel)(token); }
+
+void cpu::filter(const ConvToken& token, const float* bias) { HWY_DYNAMIC_DISPATCH(filter_kernel)(token, bias); }
+
+void cpu::apply_gates(const float* gates, bool silu, int64_t count, float* values) {
+  HWY_DYNAMIC_DISPATCH(apply_gates_kernel)(gates, silu, count, values);
+}
 
 float cpu::exponentiate(float* values, int64_t count) {
   return HWY_DYNAMIC_DISPATCH(exponentiate_kernel)(values, count);

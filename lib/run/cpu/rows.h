@@ -15,6 +15,9 @@ void add_scaled(const float* x, float factor, int64_t count, float* sum);
 /// pairs, then the second ones, whichever layout `head` had: queries and keys only have to agree with each other.
 void rotate(const float* head, bool adjacent, const float* cosines, const float* sines, int64_t pairs, float* out);
 
+/// values *= sigmoid(gates), and with `silu` also by the gates themselves.
+void apply_gates(const float* gates, bool silu, int64_t count, float* values);
+
 /// What becomes of a block of products, `kUnitRows` wide, on its way into rows that are `stride` apart.
 struct Epilogue {
   const float* block;
@@ -35,6 +38,8 @@ struct ConvToken {
   float* out;
 };
 void convolve(const ConvToken& token);
+/// The same without gates: `projected` is the input alone, and the result is silu(sum + bias). `bias` may be null.
+void filter(const ConvToken& token, const float* bias);
 
 /// Replaces each of `count` values by exp(value - largest), and returns their sum.
 float exponentiate(float* values, int64_t count);

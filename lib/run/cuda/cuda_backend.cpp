@@ -16,8 +16,8 @@ struct Batch {
   size_t step;
   int64_t position;
   Tokens tokens;
-  float* hidden;
   Input normed;
+ Output result;
 };
 
 /// `count` rows that meet one matrix.
@@ -35,7 +35,7 @@ class CudaBackend final : public Backend {
         precision_(precision),
         gpu_(std::move(gpu)),
         memory_(*gpu_),
-        frequencies_(rope_frequencies(settings_)) {
+        frequencies_{rope_frequencies(settings_, false), rope_frequencies(settings_, true)} {
     if (settings_.head_size > kMaxHeadSize)
       throw Error(program.where, "the CUDA backend takes heads of at most 256 values", "Use --device cpu");
   }
@@ -48,8 +48,8 @@ class CudaBackend final : public Backend {
                start = static_cast<int32_t>(position);
     Batch batch{first,
                 position,
-                {memory_.upload<int32_t>(position_, {&start, 1}), count},
-                memory_.upload<float>(hidden_, hidden)};
+                {memory_.upload<int32_t>(position_, {&start, 1}), count}};
+ float* state = memory_.upload<float>(hidden_, hidden);
     for (size_t step = first; step < end; ++step) {
       if (!std::holds_alternative<AttentionStep>(program().steps[step].operation)) continue;
       const size_t bytes = bytes_for(cache_type(), (position + count) * settings_.kv_heads * settings_.head_size);
@@ -59,8 +59,13 @@ class CudaBackend final : public Backend {
     const auto work = [&] {
       for (batch.step = first; batch.step < end; ++batch.step) {
         const Step& step = program().steps[batch.step];
-        batch.normed = {batch.hidden, memory_.of(step.norm), settings_.norm_epsilon};
+        batch.normed = {state, memory_.of(step.norm), settings_.norm_epsilon};
+        const Output added{state, nullptr, Merge::Add};
+        batch.result = step.post_norm.empty() ? added : Output{memory_.reserve<float>(unnormed_, hidden.size())};
         std::visit([&](const auto& operation) { run(operation, batch); }, step.operation);
+        if (step.post_norm.empty()) continue;
+        const auto width = static_cast<int32_t>(settings_.hidden);
+        gpu_->launch(NormRuns{{batch.result.data, memory_.of(step.post_norm), settings_.norm_epsilon}, added, count, 1, width, width});
       }
     };
     if (streams(count)) {
@@ -68,7 +73,7 @@ class CudaBackend final : public Backend {
     } else {
       work();
     }
-    gpu_->download(batch.hidden, std::as_writable_bytes(hidden));
+    gpu_->download(state, std::as_writable_bytes(hidden));
   }
 
   void compute_logits(std::span<const float> hidden, std::span<float> logits) override {
@@ -168,34 +173,74 @@ class CudaBackend final : public Backend {
     auto* inner = memory_.reserve<float>(first_, count * step.up.rows);
     multiply(step.gate, {batch.normed, count}, {inner});
     multiply(step.up, {batch.normed, count}, {inner, nullptr, Merge::TimesSilu});
-    multiply(step.down, {{inner}, count}, {batch.hidden, nullptr, Merge::Add});
+    multiply(step.down, {{inner}, count}, batch.result);
+  }
+
+  int32_t ring_depth() const { return static_cast<int32_t>(settings_.conv_taps - 1 + kRewindDepth); }
+
+  /// A step's ring of inputs, with `more` values after it.
+  float* history_of(const Batch& batch, int64_t channels, int64_t more = 0) {
+    Buffer& history = histories_[batch.step];
+    if (history.bytes == 0) memory_.upload<float>(history, Vector(ring_depth() * channels + more));
+    return memory_.reserve<float>(history, 0);
+  }
+
+  void convolve(Convolve job) {
+    job.tap_count = static_cast<int32_t>(settings_.conv_taps);
+    job.depth = ring_depth();
+    job.filters = true;
+    job.remembers = job.tokens.count <= kRewindDepth;
+    gpu_->launch(job);
+    if (job.remembers) return;
+    std::swap(job.filters, job.remembers);
+    gpu_->launch(job);
   }
 
   void run(const ConvStep& step, const Batch& batch) {
-    const int32_t count = batch.tokens.count, channels = settings_.hidden, taps = settings_.conv_taps,
-                  depth = taps - 1 + kRewindDepth;
+    const int32_t count = batch.tokens.count, channels = settings_.hidden;
     auto *projected = memory_.reserve<float>(first_, count * step.in.rows),
          *mixed = memory_.reserve<float>(second_, count * step.out.rows);
     multiply(step.in, {batch.normed, count}, {projected});
-    Buffer& history = histories_[batch.step];
-    if (history.bytes == 0) memory_.upload<float>(history, Vector(int64_t{depth} * channels));
-    Convolve job{
-        batch.tokens, projected, memory_.of(step.taps), memory_.reserve<float>(history, 0), mixed, channels, taps,
-        depth,        true,      count <= kRewindDepth};
-    gpu_->launch(job);
-    if (!job.remembers) {
-      std::swap(job.filters, job.remembers);
-      gpu_->launch(job);
-    }
-    multiply(step.out, {{mixed}, count}, {batch.hidden, nullptr, Merge::Add});
+    convolve({.tokens = batch.tokens, .projected = projected, .taps = memory_.of(step.taps), .history = history_of(batch, channels),
+              .out = mixed, .channels = channels, .is_gated = true});
+    multiply(step.out, {{mixed}, count}, batch.result);
+  }
+
+  void run(const RecurrentStep& step, const Batch& batch) {
+    const Recurrence& shape = step.shape;
+    const int32_t count = batch.tokens.count, channels = shape.channels(), inner = step.gate.rows;
+    const int64_t tokens = count;
+    auto *projected = memory_.reserve<float>(first_, tokens * (channels + inner + 2 * shape.heads)),
+         *filtered = memory_.reserve<float>(second_, tokens * channels);
+    float *gates = projected + tokens * channels, *steps = gates + tokens * inner, *rates = steps + tokens * shape.heads;
+    multiply(step.in, {batch.normed, count}, {projected});
+    multiply(step.gate, {batch.normed, count}, {gates});
+    multiply(step.step, {batch.normed, count}, {steps});
+    if (step.rate) multiply(*step.rate, {batch.normed, count}, {rates});
+    float *history = history_of(batch, channels, shape.memory_floats()), *mixed = projected;
+    convolve({.tokens = batch.tokens, .projected = projected, .taps = memory_.of(step.taps), .history = history, .out = filtered,
+              .channels = channels, .bias = memory_.of(step.taps_bias)});
+    const auto norm_runs = [&](float* rows, int32_t stride, const Vector& gain, float epsilon, int32_t size) {
+      gpu_->launch(NormRuns{{rows, memory_.of(gain), epsilon}, {rows}, count, static_cast<int32_t>(gain.size()) / size, size, stride});
+    };
+    if (!step.key_gain.empty()) norm_runs(filtered, channels, step.key_gain, step.key_epsilon, shape.key_size);
+    gpu_->launch(Recur{batch.tokens, {shape, filtered, steps, rates, memory_.of(step.step_bias), memory_.of(step.decay), memory_.of(step.skip),
+                        history + ring_depth() * channels, mixed}});
+    if (shape.delta_rule) norm_runs(mixed, inner, step.norm, settings_.norm_epsilon, step.norm_size);
+    gpu_->launch(ApplyGates{mixed, gates, count, inner, inner, 1, true});
+    if (!shape.delta_rule) norm_runs(mixed, inner, step.norm, settings_.norm_epsilon, step.norm_size);
+    multiply(step.out, {{mixed}, count}, batch.result);
   }
 
   void run(const AttentionStep& step, const Batch& batch) {
     const int32_t count = batch.tokens.count;
     const Heads heads{static_cast<int32_t>(settings_.heads), static_cast<int32_t>(settings_.kv_heads),
-                      static_cast<int32_t>(settings_.head_size)};
-    auto* queries = memory_.reserve<float>(first_, count * (step.query.rows + 2 * step.key.rows));
-    float *keys = queries + count * step.query.rows, *values = keys + count * step.key.rows;
+                      static_cast<int32_t>(settings_.head_size), static_cast<int32_t>(step.window)};
+    const int64_t runs = int64_t{count} * heads.queries;
+    const bool windowed = step.window > 0;
+    auto* mixed = memory_.reserve<float>(first_, runs * (heads.size + 1) + count * (step.query.rows + 2 * step.key.rows));
+    float *queries = mixed + runs * heads.size, *keys = queries + count * step.query.rows, *values = keys + count * step.key.rows, *gates = values + count * step.key.rows;
+    if (step.head_gate) multiply(*step.head_gate, {batch.normed, count}, {gates});
     multiply(step.query, {batch.normed, count}, {queries, memory_.of(step.query_bias)});
     multiply(step.key, {batch.normed, count}, {keys, memory_.of(step.key_bias)});
     multiply(step.value, {batch.normed, count}, {values, memory_.of(step.value_bias)});
@@ -207,22 +252,23 @@ class CudaBackend final : public Backend {
                             values,
                             memory_.of(step.query_norm),
                             memory_.of(step.key_norm),
-                            memory_.of(frequencies_),
+                            memory_.of(frequencies_[windowed ? 1 : 0]),
                             settings_.norm_epsilon,
-                            rope_gain(settings_),
+                            rope_gain(settings_, windowed), static_cast<int32_t>(settings_.rotary_size() / 2), static_cast<int32_t>(step.query.rows / heads.queries),
                             program().pairs_adjacent,
-                            reserve(second_, streams(count) ? Type::F32 : cache_type(), count * step.query.rows),
+                            reserve(second_, streams(count) ? Type::F32 : cache_type(), runs * heads.size),
                             {cache.keys.data.get(), cache_type()},
                             {cache.values.data.get(), cache_type()}};
     gpu_->launch(placed);
-    float* mixed = queries;
     if (streams(count)) {
       gpu_->launch(Attend{batch.tokens, heads, static_cast<const float*>(placed.placed.data), placed.key_cache,
                           placed.value_cache, mixed});
     } else {
       attend_with_gemm(placed, batch.position, mixed);
     }
-    multiply(step.out, {{mixed}, count}, {batch.hidden, memory_.of(step.out_bias), Merge::Add});
+    if (step.head_gate) gpu_->launch(ApplyGates{mixed, gates, runs, heads.size, 1, 0, false});
+    if (settings_.value_gates) gpu_->launch(ApplyGates{mixed, queries + heads.size, runs, heads.size, 2 * heads.size, 1, false});
+    multiply(step.out, {{mixed}, count}, {batch.result.data, memory_.of(step.out_bias), batch.result.merge});
   }
 
   /// A tile of tokens at a time, and one query head of each KV head at a time, which cuBLAS can take as a batch.
@@ -233,15 +279,16 @@ class CudaBackend final : public Backend {
                   count = placed.tokens.count;
     const int64_t tile = std::clamp<int64_t>(kScoreValues / (heads.keys * (position + count)), 1, 1024);
     for (int64_t first = 0; first < count; first += tile) {
-      const int64_t rows = std::min(tile, count - first), positions = position + first + rows,
-                    stride = (positions + 7) / 8 * 8;
+      const int64_t unseen = heads.window > 0 ? std::max<int64_t>(position + first + 1 - heads.window, 0) : 0;
+      const int64_t rows = std::min(tile, count - first), positions = position + first + rows - unseen, stride = (positions + 7) / 8 * 8;
+      const auto seen = [&](const Typed& cache) { return static_cast<const std::byte*>(cache.data) + bytes_for(type, unseen * heads.keys * size); };
       auto* scores = memory_.reserve<float>(products_, heads.keys * rows * stride);
       const Typed weights = reserve(narrow_inputs_, type, heads.keys * rows * stride);
       for (int64_t at = first * width; at < first * width + group * size; at += size) {
         const void* queries = static_cast<const std::byte*>(placed.placed.data) + bytes_for(type, at);
         gpu_->multiply({type,
                         {queries, width, group * size},
-                        {placed.key_cache.data, heads.keys * size, size},
+                        {seen(placed.key_cache), heads.keys * size, size},
                         true,
                         scores,
                         stride,
@@ -251,10 +298,10 @@ class CudaBackend final : public Backend {
                         size,
                         heads.keys});
         gpu_->launch(Softmax{scores, heads.keys, static_cast<int32_t>(rows), static_cast<int32_t>(stride),
-                             static_cast<int32_t>(position + first + 1), weights});
+                             static_cast<int32_t>(position + first + 1 - unseen), heads.window, weights});
         gpu_->multiply({type,
                         {weights.data, stride, rows * stride},
-                        {placed.value_cache.data, heads.keys * size, size},
+                        {seen(placed.value_cache), heads.keys * size, size},
                         false,
                         mixed + at,
                         width,
@@ -265,6 +312,16 @@ class CudaBackend final : public Backend {
                         heads.keys});
       }
     }
+  }
+
+  void run(const SharedExpert& shared, const Batch& batch) {
+    const int32_t count = batch.tokens.count, width = shared.expert.up.rows;
+    float *inner = memory_.reserve<float>(first_, int64_t{count} * (width + 1)), *scores = inner + int64_t{count} * width;
+    multiply(shared.router, {batch.normed, count}, {scores});
+    multiply(shared.expert.gate, {batch.normed, count}, {inner});
+    multiply(shared.expert.up, {batch.normed, count}, {inner, nullptr, Merge::TimesSilu});
+    gpu_->launch(ApplyGates{inner, scores, count, width, 1, 0, false});
+    multiply(shared.expert.down, {{inner}, count}, batch.result);
   }
 
   void run(const RoutedStep& step, const Batch& batch) {
@@ -304,16 +361,18 @@ class CudaBackend final : public Backend {
         by_expert(&DenseStep::down, {{inner}, range.count}, {results + int64_t{range.first_row} * width});
       }
     }
-    gpu_->launch(Combine{results, choices, row_of_choice, count, routing.used, width, batch.hidden});
+    if (step.shared) run(*step.shared, batch);
+    const Output output{batch.result.data, nullptr, step.shared ? Merge::Add : batch.result.merge};
+    gpu_->launch(Combine{results, choices, row_of_choice, count, routing.used, width, output});
   }
 
   const Settings& settings_;
   Precision precision_;
   std::unique_ptr<Gpu> gpu_;
   Memory memory_;
-  Vector frequencies_;
+  Vector frequencies_[2];  ///< For full attention, and for windows.
   InputObserver observer_;
-  Buffer position_, hidden_, first_, second_, narrow_inputs_, unpacked_, products_, choices_, row_of_choice_,
+  Buffer position_, hidden_, first_, second_, unnormed_, narrow_inputs_, unpacked_, products_, choices_, row_of_choice_,
       token_of_row_;
   std::map<size_t, Cache> caches_;                        ///< By step.
   std::map<size_t, Buffer> histories_, saved_histories_;  ///< By step.

@@ -166,6 +166,9 @@ LFM_DEVICE void run(const Convolve& job, Thread& thread) {
   if (channel >= channels) return;
   const int token = thread.block_y, start = *job.tokens.position;
   const auto part = [&](int of_token, int which) { return job.projected[(3 * of_token + which) * channels + channel]; };
+  const auto input = [&](int of_token) {
+    return job.is_gated ? part(of_token, 0) * part(of_token, 2) : job.projected[of_token * channels + channel];
+  };
   const auto remembered = [&](int of_token) -> float& {
     return job.history[(start + of_token) % job.depth * channels + channel];
   };
@@ -175,17 +178,104 @@ LFM_DEVICE void run(const Convolve& job, Thread& thread) {
       const int earlier = token + tap + 1 - job.tap_count;
       if (start + earlier >= 0)
         sum += job.taps[tap * channels + channel] *
-               (earlier < 0 ? remembered(earlier) : part(earlier, 0) * part(earlier, 2));
+               (earlier < 0 ? remembered(earlier) : input(earlier));
     }
-    job.out[token * channels + channel] = sum * part(token, 1);
+    if (job.bias != nullptr) sum += job.bias[channel];
+ job.out[token * channels + channel] = sum * (job.is_gated ? part(token, 1) : sigmoid(sum));
   }
-  if (job.remembers && job.tokens.count - token <= job.depth) remembered(token) = part(token, 0) * part(token, 2);
+  if (job.remembers && job.tokens.count - token <= job.depth) remembered(token) = input(token);
+}
+
+/// What is left of the update at `place` after the token at `last`. Place -1 is the chunk's start.
+LFM_DEVICE float remains_of(const Chunk& chunk, int place, int last) {
+  float weight = 1;
+  for (int i = last; i > place; --i) weight = decayed(weight, chunk.decays[i]);
+  return weight;
+}
+
+/// Forms one column of the state after a whole chunk.
+LFM_DEVICE void close_chunk(const Recurrence& shape, const Chunk& chunk, int column, float* state) {
+  const int64_t padded = shape.padded_size();
+  float updates[kChunk];
+  LFM_UNROLL
+  for (int i = 0; i < kChunk; ++i) updates[i] = remains_of(chunk, i, kChunk - 1) * chunk.updates[i * padded + column];
+  const float kept = remains_of(chunk, -1, kChunk - 1);
+  for (int k = 0; k < shape.key_size; ++k) {
+    float sum = kept * chunk.start[k * padded + column];
+    LFM_UNROLL
+    for (int i = 0; i < kChunk; ++i) sum += chunk.keys[i * shape.key_size + k] * updates[i];
+    state[k * padded + column] = sum;
+  }
+}
+
+template <class Thread>
+LFM_DEVICE void run(const Recur& job, Thread& thread) {
+  const RecurrentBatch& batch = job.batch;
+  const Recurrence& shape = batch.shape;
+  const int head = thread.block_x, key_size = shape.key_size;
+  const int64_t padded = shape.padded_size();
+  // The weight of each of the chunk's updates in the query's product, and in the key's.
+  float *for_query = thread.shared, *for_key = thread.shared + kChunk;
+  for (int64_t token = 0; token < job.tokens.count; ++token) {
+    const int64_t position = *job.tokens.position + token;
+    const int place = static_cast<int>(position % kChunk);
+    const Chunk chunk(shape, batch.memory, head, position);
+    const float *row = batch.filtered + token * shape.channels(), *group = row + shape.group_of(head) * key_size;
+    const float *query = group + shape.queries_at, *key = group + shape.keys_at;
+    const Gates gates = gates_of(batch, token, head);
+    for (int k = thread.index; k < key_size; k += Recur::kThreads) chunk.keys[place * key_size + k] = key[k];
+    if (thread.index == 0) chunk.decays[place] = gates.decay;
+    thread.sync();
+    if (const int earlier = thread.index % kChunk; thread.index < 2 * kChunk && earlier <= place) {
+      const float* vector = thread.index < kChunk ? query : key;
+      float sum = 0;
+      for (int k = 0; k < key_size; ++k) sum += vector[k] * chunk.keys[earlier * key_size + k];
+      thread.shared[thread.index] = sum * remains_of(chunk, earlier, place);
+    }
+    thread.sync();
+    for (int column = thread.index; column < shape.value_size; column += Recur::kThreads) {
+      float result = 0, known = 0;
+      for (int k = 0; k < key_size; ++k) {
+        float& stored = chunk.start[k * padded + column];
+        if (position == 0) stored = 0;
+        result += query[k] * stored;
+        known += key[k] * stored;
+      }
+      const float kept = remains_of(chunk, -1, place), value = row[shape.values_at + head * shape.value_size + column];
+      result *= kept;
+      known *= kept;
+      for (int i = 0; i < place; ++i) {
+        result += for_query[i] * chunk.updates[i * padded + column];
+        known += for_key[i] * chunk.updates[i * padded + column];
+      }
+      const float update = gates.rate * (shape.delta_rule ? value - known : value);
+      chunk.updates[place * padded + column] = update;
+      batch.out[(token * shape.heads + head) * shape.value_size + column] =
+          result + for_query[place] * update + (batch.skip != nullptr ? batch.skip[head] * value : 0);
+      if (place == kChunk - 1) close_chunk(shape, chunk, column, Chunk(shape, batch.memory, head, position + 1).start);
+    }
+  }
+}
+
+template <class Thread>
+LFM_DEVICE void run(const NormRuns& job, Thread& thread) {
+  const int64_t first = int64_t{thread.block_x} * job.size, at = int64_t{thread.block_y} * job.stride + first;
+  const InputRow input = open_row<NormRuns::kThreads>(thread, {job.input.data + at, job.input.gain + first, job.input.epsilon}, 0, job.size);
+  for (int i = thread.index; i < job.size; i += NormRuns::kThreads) merge(input[i], job.output, at + i, i);
+}
+
+template <class Thread>
+LFM_DEVICE void run(const ApplyGates& job, Thread& thread) {
+  const int64_t index = int64_t{thread.block_x} * ApplyGates::kThreads + thread.index;
+  if (index >= job.runs * job.size) return;
+  const float gate = job.gates[index / job.size * job.run_step + index % job.size * job.value_step];
+  job.values[index] *= sigmoid(gate) * (job.silu ? gate : 1);
 }
 
 template <class Thread>
 LFM_DEVICE void run(const PlaceHeads& job, Thread& thread) {
   const Heads& heads = job.heads;
-  const int size = heads.size, pairs = size / 2;
+  const int size = heads.size, pairs = job.pairs;
   const int64_t token = thread.block_y, position = *job.tokens.position + token;
   const bool is_query = thread.block_x < heads.queries, is_value = thread.block_x >= heads.queries + heads.keys;
   const int head = is_query ? thread.block_x : (thread.block_x - heads.queries) % heads.keys,
@@ -196,12 +286,13 @@ LFM_DEVICE void run(const PlaceHeads& job, Thread& thread) {
       store<Thread>(job.values[(token * count + head) * size + i], job.value_cache, to + i);
     return;
   }
-  const float *values = (is_query ? job.queries : job.keys) + (token * count + head) * size,
+  const float *values = (is_query ? job.queries : job.keys) + (token * count + head) * (is_query ? job.query_stride : size),
               *gain = is_query ? job.query_norm : job.key_norm;
   float squares = 0;
   for (int i = thread.index; i < size; i += kWarp) squares += values[i] * values[i];
   const InputRow input{values, gain, 1 / sqrtf(warp_reduce(thread, squares) / static_cast<float>(size) + job.epsilon)};
-  const float factor = is_query ? job.gain / sqrtf(static_cast<float>(size)) : job.gain;
+  const float scale = is_query ? 1 / sqrtf(static_cast<float>(size)) : 1, factor = job.gain * scale;
+  for (int i = 2 * pairs + thread.index; i < size; i += kWarp) store<Thread>(input[i] * scale, is_query ? job.placed : job.key_cache, to + i);
   for (int i = thread.index; i < pairs; i += kWarp) {
     const float a = input[job.adjacent ? 2 * i : i], b = input[job.adjacent ? 2 * i + 1 : pairs + i];
     const float angle = static_cast<float>(position) * job.frequencies[i], cosine = factor * cosf(angle),
@@ -221,7 +312,8 @@ LFM_DEVICE void run(const Attend& job, Thread& thread) {
   float query[kPerLane], sums[kPerLane] = {}, largest = -INFINITY, total = 0;
   LFM_UNROLL
   for (int i = 0; i < kPerLane; ++i) query[i] = lane + i * kWarp < size ? job.queries[at + lane + i * kWarp] : 0;
-  for (int64_t position = warp; position <= last; position += kWarps) {
+  const int first = heads.window > 0 && last >= heads.window ? last + 1 - heads.window : 0;
+ for (int64_t position = first + warp; position <= last; position += kWarps) {
     const int64_t cached = (position * heads.keys + key_head) * size + lane;
     float score = 0, value[kPerLane] = {};
     LFM_UNROLL
@@ -259,14 +351,14 @@ LFM_DEVICE void run(const Attend& job, Thread& thread) {
 template <class Thread>
 LFM_DEVICE void run(const Softmax& job, Thread& thread) {
   const int64_t at = (int64_t{thread.block_y} * job.count + thread.block_x) * job.stride;
-  const int visible = job.first_visible + thread.block_x;
+  const int visible = job.first_visible + thread.block_x, first = job.window > 0 && visible > job.window ? visible - job.window : 0;
   float largest = -INFINITY, total = 0;
-  for (int i = thread.index; i < visible; i += Softmax::kThreads) largest = fmaxf(largest, job.scores[at + i]);
+  for (int i = first + thread.index; i < visible; i += Softmax::kThreads) largest = fmaxf(largest, job.scores[at + i]);
   largest = block_reduce<Softmax::kThreads, true>(thread, largest);
-  for (int i = thread.index; i < visible; i += Softmax::kThreads) total += expf(job.scores[at + i] - largest);
+  for (int i = first + thread.index; i < visible; i += Softmax::kThreads) total += expf(job.scores[at + i] - largest);
   total = block_reduce<Softmax::kThreads>(thread, total);
   for (int i = thread.index; i < job.stride; i += Softmax::kThreads)
-    store<Thread>(i < visible ? expf(job.scores[at + i] - largest) / total : 0, job.out, at + i);
+    store<Thread>(i >= first && i < visible ? expf(job.scores[at + i] - largest) / total : 0, job.out, at + i);
 }
 
 template <class Thread>
@@ -280,10 +372,12 @@ template <class Thread>
 LFM_DEVICE void run(const Combine& job, Thread& thread) {
   const int64_t column = thread.block_x * Combine::kThreads + thread.index, width = job.width;
   if (column >= width) return;
+  float sum = 0;
   for (int choice = thread.block_y * job.used; choice < (thread.block_y + 1) * job.used; ++choice) {
     const int row = job.row_of_choice != nullptr ? job.row_of_choice[choice] : choice;
-    job.hidden[thread.block_y * width + column] += job.choices[choice].weight * job.results[row * width + column];
+    sum += job.choices[choice].weight * job.results[row * width + column];
   }
+  merge(sum, job.output, thread.block_y * width + column, static_cast<int>(column));
 }
 
 /// Runs a kernel's body. One that reads weights is compiled for each type, so that each gets its own registers.

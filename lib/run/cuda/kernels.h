@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <variant>
 
+#include "lib/run/recurrence.h"
 #include "lib/run/routing.h"
 #include "quant/types.h"
 
@@ -115,12 +116,50 @@ struct Convolve {
   int32_t channels, tap_count, depth;
   /// A large batch would overwrite history that its first tokens need, so it does these in two launches.
   bool filters, remembers;
+  /// `projected` has two gates before the input. Otherwise the result is silu(sum + bias), and `bias` may be null.
+  bool is_gated;
+  const float* bias;
 
   Grid grid() const { return {blocks_for(channels, kThreads), tokens.count}; }
 };
 
+/// A block takes a head through the batch, with the values shared among its threads.
+struct Recur {
+  static constexpr int kThreads = 128, kSharedFloats = 2 * kChunk;
+
+  Tokens tokens;
+  RecurrentBatch batch;
+
+  Grid grid() const { return {batch.shape.heads}; }
+};
+
+/// An RMS norm of each run of `size` values, at the start of rows that are `stride` apart. It may work in place.
+struct NormRuns {
+  static constexpr int kThreads = 128, kSharedFloats = kWarp;
+
+  Input input;
+  Output output;
+  int32_t count, runs, size, stride;
+
+  Grid grid() const { return {runs, count}; }
+};
+
+/// Multiplies `runs` runs of `size` values by the sigmoid or silu of their gates.
+struct ApplyGates {
+  static constexpr int kThreads = 128, kSharedFloats = 0;
+
+  float* values;
+  const float* gates;
+  int64_t runs;
+  int32_t size, run_step, value_step;  ///< The steps lead from one gate to the next.
+  bool silu;
+
+  Grid grid() const { return {blocks_for(runs * size, kThreads)}; }
+};
+
 struct Heads {
   int32_t queries, keys, size;
+  int32_t window;  ///< As in `AttentionStep`.
 };
 
 /// Norms and rotates each head. Scaled queries go to `placed`, and keys and values to the cache, [position][head].
@@ -131,8 +170,9 @@ struct PlaceHeads {
   Heads heads;
   const float *queries, *keys, *values, *query_norm, *key_norm, *frequencies;
   float epsilon, gain;
-  bool adjacent;
-  Typed placed, key_cache, value_cache;
+  int32_t pairs, query_stride;
+ bool adjacent;
+ Typed placed, key_cache, value_cache;
 
   Grid grid() const { return {heads.queries + 2 * heads.keys, tokens.count}; }
 };
@@ -150,12 +190,13 @@ struct Attend {
   Grid grid() const { return {heads.queries, tokens.count}; }
 };
 
-/// Causal softmax over scores that cuBLAS made: [head][token][stride]. Row t sees `first_visible + t` positions.
+/// Causal softmax over scores that cuBLAS made: [head][token][stride]. Row t sees `first_visible + t` positions,
+/// or the last `window` of them unless that is zero.
 struct Softmax {
   static constexpr int kThreads = 128, kSharedFloats = kWarp;
 
   const float* scores;
-  int32_t heads, count, stride, first_visible;
+  int32_t heads, count, stride, first_visible, window;
   Typed out;
 
   Grid grid() const { return {count, heads}; }
@@ -173,7 +214,7 @@ struct Route {
   Grid grid() const { return {blocks_for(count, kThreads)}; }
 };
 
-/// Adds each token's weighted expert results to its hidden state.
+/// Adds each token's weighted expert results up.
 struct Combine {
   static constexpr int kThreads = 128, kSharedFloats = 0;
 
@@ -181,12 +222,12 @@ struct Combine {
   const Choice* choices;
   const int32_t* row_of_choice;  ///< Null if the results are in the choices' order.
   int32_t count, used, width;
-  float* hidden;
+  Output output;
 
-  Grid grid() const { return {blocks_for(width, kThreads), count}; }
+ Grid grid() const { return {blocks_for(width, kThreads), count}; }
 };
 
 using Kernel =
-    std::variant<MultiplyRows, Unpack, Prepare, Finish, Convolve, PlaceHeads, Attend, Softmax, Route, Combine>;
+    std::variant<MultiplyRows, Unpack, Prepare, Finish, Convolve, Recur, NormRuns, ApplyGates, PlaceHeads, Attend, Softmax, Route, Combine>;
 
 }  // namespace lfm::cuda

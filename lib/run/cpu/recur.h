@@ -1,0 +1,12 @@
+// The heads of a recurrent mixer. lib/run/recurrence.h has the method.
+#pragma once
+
+#include "lib/run/cpu/buffer.h"
+#include "lib/run/recurrence.h"
+
+namespace lfm::cpu {
+
+/// Takes one head through `tokens` tokens that start at `position`. `batch.memory` is aligned for vectors.
+void recur(const RecurrentBatch& batch, int32_t head, int64_t position, int64_t tokens, Buffer<float>& scratch);
+
+}  // namespace lfm::cpu
