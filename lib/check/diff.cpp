@@ -48,9 +48,9 @@ TensorMap by_stored_name(const Checkpoint& checkpoint) {
 }
 
 /// In one row order, under the names that the family of `naming` has in a checkpoint, with a layer's experts as one.
-TensorMap by_role(const Model& model, const Model& naming) {
+TensorMap by_role(const Model& model, const Model& naming, bool tiled) {
   TensorMap tensors;
-  for (const Weight& weight : with_tiled_heads(with_pairs(model, false), false).weights) {
+  for (const Weight& weight : with_tiled_heads(with_pairs(model, false), tiled).weights) {
     const bool named = std::ranges::count(naming.family->tensors, weight.role, &TensorName::role) > 0;
     std::string name = (named ? naming : model).family->checkpoint_name(weight.role, weight.layer);
     if (is_expert(weight.role)) name.replace(name.rfind(".0."), 3, ".*.");
@@ -262,8 +262,10 @@ Difference diff_models(const Checkpoint& a, const Checkpoint& b, const DiffOptio
   if (across || !same_names) model_a = describe_model(a, findings);
   if (model_a) model_b = describe_model(b, findings);
   if (model_b) {
-    tensors_a = by_role(*model_a, *model_a);
-    tensors_b = by_role(*model_b, *model_a);
+    // A GGUF's order, since moving the columns of its quantized matrices would hide their type.
+    const bool tiled = model_a->heads_tiled || model_b->heads_tiled;
+    tensors_a = by_role(*model_a, *model_a, tiled);
+    tensors_b = by_role(*model_b, *model_a, tiled);
     out.notes.push_back(
         fmt::format("tensors are matched by role; as stored there are {} and {}", a.tensors.size(), b.tensors.size()));
   } else if (across) {
