@@ -46,7 +46,9 @@ def llama_log_probabilities(model: Path, work: Path, batch: int) -> tuple[torch.
     text.write_text(" ".join(f"{PROMPT} {number}." for number in range(40)))
     options = ["-c", str(WINDOW), "-b", str(WINDOW), "-ub", str(batch), "--chunks", "1", "-t", "1", "-fa", "off"]
     options += ["-ctk", "f32", "-ctv", "f32", "-f", str(text), "--kl-divergence-base", str(saved)]
-    subprocess.run([str(LLAMA / "build/bin/llama-perplexity"), "-m", str(model), *options], check=True, capture_output=True)
+    subprocess.run(
+        [str(LLAMA / "build/bin/llama-perplexity"), "-m", str(model), *options], check=True, capture_output=True
+    )
     ids = np.fromfile(saved, np.int32, WINDOW, offset=20)
     rows = np.fromfile(saved, np.uint16, offset=20 + 4 * WINDOW).reshape(WINDOW // 2 - 1, -1)
     scale, least = rows[:, :4].copy().view(np.float32).T[..., None]
@@ -74,7 +76,9 @@ def check_family(name: str, work: Path) -> None:
     if name not in NEWER_THAN_LLAMA:
         reference_gguf(LLAMA, source, theirs)
         assert complete(files[0], PROMPT, 12) == complete(theirs, PROMPT, 12)
-        subprocess.run([BINARY, "verify", theirs, "--against", source, "--tokens", "256"], check=True, capture_output=True)
+        subprocess.run(
+            [BINARY, "verify", theirs, "--against", source, "--tokens", "256"], check=True, capture_output=True
+        )
         check_logits(name, source, work)
         files.append(theirs)
     ids = AutoTokenizer.from_pretrained(source)(PROMPT, return_tensors="pt").input_ids

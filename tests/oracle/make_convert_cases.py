@@ -17,7 +17,17 @@ import gguf
 import numpy as np
 import peft
 import torch
-from convert_models import DATA, FAMILIES, NEWER_THAN_LLAMA, PRESETS, load, noise, reference_gguf, write_model, write_weights
+from convert_models import (
+    DATA,
+    FAMILIES,
+    NEWER_THAN_LLAMA,
+    PRESETS,
+    load,
+    noise,
+    reference_gguf,
+    write_model,
+    write_weights,
+)
 from safetensors.numpy import save_file
 from safetensors.torch import load_file
 from transformers.core_model_loading import revert_weight_conversion
@@ -92,7 +102,10 @@ def presets(llama: Path, work: Path) -> dict[str, Any]:
         "odd rows": FAMILIES["llama"] | wide | {"hidden_size": 96, "num_hidden_layers": 9, "attention_bias": False},
         "eighty layers": FAMILIES["llama"] | wide | {"num_hidden_layers": 80, "attention_bias": False},
         "delta rule": FAMILIES["qwen3_5"] | wide | delta,
-        "shared expert": FAMILIES["qwen3_5_moe"] | routed | delta | {"num_experts": 3, "shared_expert_intermediate_size": 256},
+        "shared expert": FAMILIES["qwen3_5_moe"]
+        | routed
+        | delta
+        | {"num_experts": 3, "shared_expert_intermediate_size": 256},
         "state space": FAMILIES["mamba2"] | {"hidden_size": 256, "head_dim": 64},
     }
     cases = {}

@@ -80,7 +80,12 @@ MODELS: dict[str, tuple[str, dict[str, Any]]] = {
     "qwen3_moe_unnormalized": ("qwen3_moe", EXPERTS | {"norm_topk_prob": False, "mlp_only_layers": [0]}),
     "lfm3": ("lfm3", LFM3),
     "qwen3_5": ("qwen3_5_text", DELTA | {"rope_parameters": YARN | {"partial_rotary_factor": 0.5}}),
-    "qwen3_5_moe": ("qwen3_5_moe_text", DELTA | EXPERTS | {"shared_expert_intermediate_size": 10, "layer_types": ["linear_attention", "full_attention"]}),
+    "qwen3_5_moe": (
+        "qwen3_5_moe_text",
+        DELTA
+        | EXPERTS
+        | {"shared_expert_intermediate_size": 10, "layer_types": ["linear_attention", "full_attention"]},
+    ),
     "mamba2": ("mamba2", MAMBA2),
 }
 
