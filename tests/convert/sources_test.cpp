@@ -5,6 +5,7 @@
 #include <cmath>
 #include <numeric>
 
+#include "lib/model/forms.h"
 #include "tests/convert/models.h"
 
 namespace lfm::testing {
@@ -120,6 +121,27 @@ TEST_F(Sources, EveryFamilyPassesVerificationAndKeepsItsBitsInABundle) {
     convert(quantized, fresh_name() + ".lfm");
     EXPECT_FALSE(result.rejected) << family;
     EXPECT_TRUE(read_arrays(convert(source, fresh_name() + ".lfm")) == draft.tensors) << family;
+  }
+}
+
+TEST_F(Sources, CalibrationRoundsEachMixerOnceAndItsImatrixHasOneOrder) {
+  options.verify = true;
+  options.calibration.emplace().most_tokens = 1024;
+  options.calibration->keep_types = true;
+  for (const char* family : {"lfm3", "mamba2", "qwen3_5_moe"}) {
+    const auto source = save(Draft(family));
+    std::vector<std::vector<float>> sums;
+    for (const char* ending : {".gguf", ".lfm"}) {
+      convert(source, fresh_name() + ending, "q8_0");
+      EXPECT_FALSE(result.rejected) << family;
+      for (const PlannedTensor& tensor : result.artifacts[0].tensors)
+        EXPECT_TRUE(tensor.is_copied() || !is_quantized(tensor.encoding.type)) << tensor.source.tensor.name;
+      const Model model = with_tiled_heads(describe_model(open_checkpoint(source)), true);
+      const Activities activities = read_imatrix(memory_source("imatrix", result.calibration->imatrix), model);
+      sums.push_back(activities.at({0, model.settings.has_recurrence() ? Role::RecurrentOut : Role::ConvOut}).sums);
+    }
+    EXPECT_TRUE(std::ranges::equal(sums[0], sums[1], [](float a, float b) { return std::abs(a - b) <= 1e-3 * a; }))
+        << family;
   }
 }
 
@@ -384,6 +406,20 @@ TEST_F(Sources, AdaptersMergeAsInPeftWhateverHoldsTheBase) {
       }
     }
   }
+}
+
+TEST_F(Sources, AnAdapterTrainedOnAWrapperMergesIntoItsLanguageModel) {
+  const auto base = save(Draft("qwen3_5"));
+  StringMap files = adapter_files("delta_rule");
+  adapter = save(files);
+  const Arrays expected = read_arrays(convert(base, "plain", "f32"));
+  const Json& entry = cases("adapters")["delta_rule"];
+  Arrays nested;
+  for (const auto& [name, array] : make_arrays(entry["shapes"], entry["copies"]))
+    nested[std::string(name).insert(name.find("layers."), "language_model.")] = array;
+  files["adapter_model.safetensors"] = to_safetensors(nested);
+  adapter = save(files);
+  EXPECT_TRUE(read_arrays(convert(base, "nested", "f32")) == expected);
 }
 
 TEST_F(Sources, AnAdaptersTokensAndTemplateReplaceTheBases) {
