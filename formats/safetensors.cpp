@@ -24,8 +24,8 @@ uint64_t read_header_length(const ByteSource& source) {
   reject_lfs_pointer(source, head);
   if (head.size() <= kLengthBytes) throw Error(source.name(), "the file is too short to hold a header", kDownloadAgain);
   if (head[kLengthBytes] != '{') {
-    throw Error(source.name(), "the file has neither a safetensors nor a GGUF header",
-                "Give a model's folder, a .safetensors, .gguf or .lfm file, or a Hub name");
+    throw Error(source.name(), "the file has no safetensors, PyTorch or GGUF header",
+                "Give a model's folder, a .safetensors, .pt, .gguf or .lfm file, or a Hub name");
   }
   uint64_t length = 0;
   std::memcpy(&length, head.data(), kLengthBytes);

@@ -79,6 +79,12 @@ void check_config(Checked& checked) {
     return;
   }
   checked.model = describe_model(checkpoint, findings);
+  if (checked.model && checked.model->family->uniform_window && checked.model->settings.has_window()) {
+    findings.add("window-ignored", Severity::Warning, checkpoint.where,
+                 fmt::format("each layer sees only the last {} tokens, which llama.cpp ignores in this model's GGUF",
+                             checked.model->settings.window),
+                 "Give llama.cpp no longer a context than that");
+  }
   if (!whole) {
     // The tensors of a file that did not open are reported with that file.
     std::erase_if(findings.all, [](const Finding& finding) { return finding.id.starts_with("missing-"); });

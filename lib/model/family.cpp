@@ -32,9 +32,9 @@ std::string Family::checkpoint_name(Role role, int layer, int64_t expert) const 
 std::string Family::gguf_name(Role role, int layer) const { return in_layer("blk.", layer, names_of(role).gguf); }
 
 std::span<const Family> all_families() {
-  static const Family kFamilies[] = {lfm2_family(),    lfm2_moe_family(),   lfm3_family(),  llama_family(),
-                                     mamba2_family(),  qwen2_family(),      qwen3_family(), qwen3_moe_family(),
-                                     qwen3_5_family(), qwen3_5_moe_family()};
+  static const Family kFamilies[] = {lfm2_family(),      lfm2_moe_family(), lfm3_family(),       llama_family(),
+                                     mamba2_family(),    mistral_family(),  qwen2_family(),      qwen3_family(),
+                                     qwen3_moe_family(), qwen3_5_family(),  qwen3_5_moe_family()};
   return kFamilies;
 }
 

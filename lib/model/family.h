@@ -67,6 +67,9 @@ struct Family {
   void (*read_config)(ConfigReader& config, Settings& settings) = nullptr;
   void (*write_config)(const Settings& settings, Json& config) = nullptr;
 
+  /// A window, if there is one, is every layer's. A GGUF without one belongs to the first family of its architecture.
+  bool uniform_window = false;
+
   /// llama.cpp rotates neighbouring values of a head, so a GGUF holds the rows of Q and K in another order.
   bool gguf_pairs_adjacent = false;
   /// llama.cpp takes every head to be `hidden / heads` wide.
@@ -92,6 +95,7 @@ Family lfm2_moe_family();
 Family lfm3_family();
 Family llama_family();
 Family mamba2_family();
+Family mistral_family();
 Family qwen2_family();
 Family qwen3_family();
 Family qwen3_moe_family();

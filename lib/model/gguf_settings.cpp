@@ -73,6 +73,7 @@ std::vector<Key> keys_of(const Family& family) {
     keys.insert(keys.end() - 1, {"rope.freq_base", &Settings::rope_theta, false});
   }
   if (family.other_mixer == Mixer::ShortConv) keys.push_back({"shortconv.l_cache", &Settings::conv_taps});
+  if (family.uniform_window) keys.push_back({kWindow, &Settings::window});
   if (family.defaults.window > 0) {
     keys.insert(keys.end(), {{kWindow, &Settings::window}, {"rope.freq_base_swa", &Settings::window_rope_theta}});
   }
@@ -112,9 +113,7 @@ class Reader {
     if (model_.family->attends() &&
         metadata_.integer(full(kValueSize)).value_or(settings_.head_size) != settings_.head_size)
       refuse(kValueSize, "differs from the head size, which is not implemented");
-    if (!metadata_.boolean(full("attention.causal")).value_or(true))
-      refuse("attention.causal", "is false, so this is an encoder");
-    if (metadata_.integer(full("pooling_type")).value_or(0) > 0) refuse("pooling_type", "marks an embedding model");
+    for (const char* name : {"attention.causal", "pooling_type"}) full(name);  // `require_causal` has read them.
     if (metadata_.integer(full(kWindow)).value_or(0) != settings_.window)
       refuse(kWindow, "is not implemented for this family");
     settings_.tied_head = tensor(Role::Head, kNoLayer) == nullptr;
@@ -209,7 +208,7 @@ class Reader {
     settings_.kv_heads = std::max<int64_t>(uniform(kKvHeads, kv_heads), 1);
 
     const Family& family = *model_.family;
-    std::vector<bool> recurrent(stored_layers_), windowed(stored_layers_);
+    std::vector<bool> recurrent(stored_layers_), windowed(stored_layers_, family.uniform_window);
     if (family.other_mixer == Mixer::DeltaNet) {
       full(kSpareLayers);
       const int64_t interval = metadata_.integer(full(kInterval)).value_or(4);
@@ -317,6 +316,11 @@ void read_gguf_settings(const Checkpoint& checkpoint, Model& model, Findings& fi
   if (const std::string type = checkpoint.metadata.string("general.type").value_or("model"); type != "model") {
     throw Error(checkpoint.where, "the file's general.type is " + type + ", not a model", "Give the model's own file");
   }
+  for (const Family& other : all_families()) {
+    if (other.uniform_window && other.gguf_architecture == architecture &&
+        checkpoint.metadata.integer(key_of(other, kWindow)) > 0)
+      family = &other;
+  }
   model.family = family;
   Reader reader(checkpoint, model);
   reader.read();
@@ -332,6 +336,7 @@ void write_gguf_settings(const Model& model, GgufMetadata& metadata) {
   const auto set_count = [&](std::string_view name, int64_t value) { set(name, static_cast<uint32_t>(value)); };
   metadata.set("general.architecture", std::string(family.gguf_architecture));
   for (const Key& key : keys_of(family)) {
+    if (key.name == kWindow && settings.window == 0) continue;
     if (const auto* real = std::get_if<float Settings::*>(&key.field)) {
       set(key.name, settings.**real);
     } else {

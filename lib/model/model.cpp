@@ -41,7 +41,7 @@ void check_ranges(const Model& model) {
   }
   if (settings.has_window()) {
     size(&Settings::window, 1, limits::kDimension);
-    theta(&Settings::window_rope_theta);
+    if (!model.family->uniform_window) theta(&Settings::window_rope_theta);
   }
   if (model.family->other_mixer) size(&Settings::conv_taps, settings.has(*model.family->other_mixer) ? 2 : 0, 1024);
   if (model.family->defaults.state_heads > 0) {
@@ -131,7 +131,7 @@ Vocabulary load_vocabulary(const Checkpoint& checkpoint) {
 Error unknown_family(const std::string& where, const std::string& name, std::string_view Family::*key) {
   std::vector<std::string_view> known;
   for (const Family& family : all_families()) {
-    known.push_back(family.*key);
+    if (std::ranges::count(known, family.*key) == 0) known.push_back(family.*key);
     for (const Wrapper& wrapper : family.wrappers) {
       if (key == &Family::model_type) known.push_back(wrapper.model_type);
     }

@@ -61,6 +61,7 @@ std::vector<float> rope_divisors(const Settings& settings) {
 }
 
 std::vector<float> rope_frequencies(const Settings& settings, bool windowed) {
+  windowed = windowed && settings.window_rope_theta > 0;
   const float theta = windowed ? settings.window_rope_theta : settings.rope_theta;
   std::vector<float> frequencies = rope_divisors(settings);
   for (int64_t pair = 0; pair < std::ssize(frequencies); ++pair) {
@@ -72,7 +73,7 @@ std::vector<float> rope_frequencies(const Settings& settings, bool windowed) {
 }
 
 float rope_gain(const Settings& settings, bool windowed) {
-  if (windowed) return 1;
+  if (windowed && settings.window_rope_theta > 0) return 1;
   const RopeScaling& scaling = settings.rope_scaling;
   return scaling.kind == RopeScaling::Kind::Yarn && scaling.factor > 1 ? 1 + 0.1F * std::log(scaling.factor) : 1;
 }

@@ -50,7 +50,8 @@ struct Settings {
   int64_t still_pairs = 0;      ///< The last pairs, which do not turn.
   /// How the pairs are shared among an image's axes. Text has one position on all of them.
   std::vector<int64_t> rope_sections;
-  /// A windowed layer turns every pair, by its own theta and without scaling.
+  /// A windowed layer turns every pair, by its own theta and without scaling. With no such theta, it turns as any
+  /// other.
   int64_t window = 0;
   float window_rope_theta = 0;
   /// Attention's result is multiplied by a sigmoid: one for each head, or one for each value.

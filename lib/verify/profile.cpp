@@ -106,7 +106,9 @@ Json settings_profile(const Model& model, Container container) {
     layers.push_back(std::string(layer.windowed ? "sliding " : "") + kMixers[static_cast<size_t>(layer.mixer)] +
                      (layer.feed_forward == FeedForward::Routed ? " with experts" : ""));
   }
-  Json profile = {{"family", model.family->model_type},
+  // A GGUF does not tell apart the families that share its architecture.
+  const Family& family = *find_family(model.family->gguf_architecture, &Family::gguf_architecture);
+  Json profile = {{"family", family.model_type},
                   {"layer count", settings.layer_count},
                   {"list of layers", layers},
                   {"embedding's row count", settings.vocabulary},

@@ -218,6 +218,19 @@ TEST_F(Sources, AnUnevenPatternOfLayersAndAnInfiniteLimitSurvive) {
   EXPECT_NE(read_file(convert(save(mamba), "wide", "f32") / "config.json").find(" Infinity\n"), std::string::npos);
 }
 
+TEST_F(Sources, AMistralIsALlamaInAGgufUnlessItHasAWindow) {
+  const std::pair<Json, int64_t> windows[] = {{8, 8}, {"absent", 4096}, {nullptr, 0}, {32768, 0}};
+  for (const auto& [stated, window] : windows) {
+    Draft draft("mistral");
+    draft.config.update({{"max_position_embeddings", 32768}, {"sliding_window", stated}});
+    if (stated.is_string()) draft.config.erase("sliding_window");
+    const Model back = describe_model(open_checkpoint(convert(gguf(draft), fresh_name())));
+    EXPECT_EQ(back.family->model_type, window > 0 ? "mistral" : "llama") << stated;
+    EXPECT_EQ(back.settings.window, window) << stated;
+    EXPECT_EQ(back.settings.has_window(), window > 0) << stated;
+  }
+}
+
 TEST_F(Sources, OtherWaysOfSavingGiveTheSameFile) {
   const auto retype = [](Draft& d) {
     for (auto& entry : d.tensors) entry.second.type = entry.first.size() % 2 == 0 ? Type::F16 : Type::F32;

@@ -86,6 +86,7 @@ FAMILIES = {
     "qwen3_5": config("qwen3_5_text", "Qwen3_5", **DELTA),
     "qwen3_5_moe": config("qwen3_5_moe_text", "Qwen3_5Moe", **DELTA, **EXPERTS, shared_expert_intermediate_size=64),
     "mamba2": MAMBA2,
+    "mistral": config("mistral", "Mistral", sliding_window=8),
 }
 # llama.cpp of August 2026 can neither write nor load these.
 NEWER_THAN_LLAMA = {"lfm3"}

@@ -87,6 +87,7 @@ MODELS: dict[str, tuple[str, dict[str, Any]]] = {
         | {"shared_expert_intermediate_size": 10, "layer_types": ["linear_attention", "full_attention"]},
     ),
     "mamba2": ("mamba2", MAMBA2),
+    "mistral": ("mistral", {"sliding_window": 9, "rope_parameters": YARN}),
 }
 
 

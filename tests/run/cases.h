@@ -14,8 +14,8 @@ namespace lfm::testing {
 using Tokens = std::vector<TokenId>;
 
 inline constexpr const char* kModels[] = {
-    "lfm2", "lfm2_moe", "llama",       "qwen2", "qwen3", "qwen3_moe", "qwen3_moe_unnormalized",
-    "lfm3", "qwen3_5",  "qwen3_5_moe", "mamba2"};
+    "lfm2", "lfm2_moe", "llama",       "qwen2",  "qwen3",  "qwen3_moe", "qwen3_moe_unnormalized",
+    "lfm3", "qwen3_5",  "qwen3_5_moe", "mamba2", "mistral"};
 /// One for each kind of state that later tokens overwrite.
 inline constexpr const char* kForgetfulModels[] = {"lfm2", "lfm3", "qwen3_5", "mamba2"};
 

@@ -127,6 +127,16 @@ TEST_F(Folders, ASentencePieceLlamaInPyTorchShardsConvertsAndAnswersAsInTransfor
   EXPECT_EQ(json("verify m.gguf --against m --tokens 64")["passed"], true);
 }
 
+TEST_F(Folders, AMistralsGgufVerifiesAndOnlyAWindowIsWarnedOf) {
+  for (const int window : {8, 1 << 20}) {
+    copy("pytorch/llama");
+    patch_config(Json{{"model_type", "mistral"}, {"architectures", nullptr}, {"sliding_window", window}}.dump());
+    EXPECT_EQ(json("check m").dump().find("window-ignored") != std::string::npos, window == 8);
+    json("convert m -o m.gguf --force");
+    EXPECT_EQ(json("verify m.gguf --against m --tokens 64")["passed"], true);
+  }
+}
+
 TEST_F(Folders, SafetensorsWinOverPyTorchArchives) {
   copy("pytorch/llama");
   fs::copy(data_path("pytorch/views.safetensors"), dir / "m/model.safetensors");

@@ -1,4 +1,7 @@
-// Llama, and the models saved under its name, such as SmolLM2.
+// Llama, and the models saved under its name, such as SmolLM2; and Mistral, which adds a window.
+#include <nlohmann/json.hpp>
+
+#include "lib/model/config.h"
 #include "lib/model/family.h"
 
 namespace lfm {
@@ -42,6 +45,29 @@ Family llama_family() {
       .inert_keys = {"pretraining_tp", "is_llama_config"},
       .gguf_pairs_adjacent = true,
   };
+}
+
+Family mistral_family() {
+  Family family = llama_family();
+  family.model_type = "mistral";
+  family.class_name = "MistralForCausalLM";
+  family.defaults.context = 131072;
+  family.defaults.kv_heads = 8;
+  family.defaults.dense_width = 14336;
+  std::erase_if(family.keys, [](const ConfigKey& key) { return key.names.back() == "attention_bias"; });
+  family.keys.push_back({&Settings::window, {"sliding_window"}});
+  family.fixed_keys.push_back({"attention_bias", "false"});
+  family.uniform_window = true;
+  family.read_config = [](ConfigReader& config, Settings& settings) {
+    const Json* stated = config.find("sliding_window");
+    if (stated == nullptr) settings.window = 4096;
+    if (stated != nullptr && *stated == 0) config.refuse("sliding_window", "is 0, which would hide every token");
+    if (settings.window >= settings.context) settings.window = 0;
+    if (settings.window > 0 && config.get<std::vector<std::string>>("layer_types"))
+      config.refuse("layer_types", "belongs to Ministral, whose mix of layers is not implemented");
+    for (LayerKind& layer : settings.layers) layer.windowed = settings.window > 0;
+  };
+  return family;
 }
 
 }  // namespace lfm
