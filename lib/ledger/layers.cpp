@@ -136,6 +136,7 @@ class LayerReader {
     const auto* habit = std::ranges::find(kWindowHabits, hints_.family(), &WindowHabit::family);
     if (!period && habit != kWindowHabits.end()) period = habit->period;
     if (period) return *period == 0 || (index_ + 1) % *period != 0;
+    if (hints_.text({"general.architecture"}) == "llama") return true;  // A Mistral.
     if (const std::optional<int64_t> first = hints_.count({"max_window_layers"})) return index_ >= *first;
     return std::nullopt;
   }

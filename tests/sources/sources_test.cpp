@@ -133,6 +133,7 @@ TEST_F(Folders, AMistralsGgufVerifiesAndOnlyAWindowIsWarnedOf) {
     patch_config(Json{{"model_type", "mistral"}, {"architectures", nullptr}, {"sliding_window", window}}.dump());
     EXPECT_EQ(json("check m").dump().find("window-ignored") != std::string::npos, window == 8);
     json("convert m -o m.gguf --force");
+    EXPECT_EQ(json("inspect m.gguf")["cache"]["fixed_bytes"], window == 8 ? 8 * 64 * 2 : 0);
     EXPECT_EQ(json("verify m.gguf --against m --tokens 64")["passed"], true);
   }
 }
