@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -20,8 +21,19 @@ from transformers import AutoConfig, AutoModelForImageTextToText, AutoTokenizer
 BINARY, LLAMA = (Path(argument).resolve() for argument in sys.argv[1:])
 PROMPT = "Why is the sky blue? Because"
 WINDOW = 128
-QWEN_TOWER = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "out_hidden_size": 64}
-LFM3_TOWER = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "layer_types": ["conv"]}
+QWEN_TOWER: dict[str, Any] = {
+    "depth": 1,
+    "hidden_size": 32,
+    "intermediate_size": 32,
+    "num_heads": 2,
+    "out_hidden_size": 64,
+}
+LFM3_TOWER: dict[str, Any] = {
+    "hidden_size": 32,
+    "intermediate_size": 32,
+    "num_hidden_layers": 1,
+    "layer_types": ["conv"],
+}
 
 
 def convert(source: Path, out: Path, *options: str) -> Path:
