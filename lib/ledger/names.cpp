@@ -102,8 +102,10 @@ std::optional<Part> tower(Segments outer) {
     return Part::Vision;
   }
   // LFM3-Audio's own names for its encoder and projector.
-  const bool hears = outer.size() > 1 && ((outer[0] == "encoder" && is_one_of(outer[1], {"lfm", "downsample"})) || (outer[0] == "mlp" && outer[1] == "model"));
-  if (hears || outer.front() == "a" || mentions(outer, {"audio", "conformer", "depthformer", "depth_", "codebook"})) return Part::Audio;
+  const bool hears = outer.size() > 1 && ((outer[0] == "encoder" && is_one_of(outer[1], {"lfm", "downsample"})) ||
+                                          (outer[0] == "mlp" && outer[1] == "model"));
+  if (hears || outer.front() == "a" || mentions(outer, {"audio", "conformer", "depthformer", "depth_", "codebook"}))
+    return Part::Audio;
   return std::nullopt;
 }
 

@@ -31,7 +31,7 @@ std::vector<std::string> aliases_of(const Weight& weight, const Model& model) {
                                     family.gguf_name(weight.role, weight.layer),
                                     family.checkpoint_name(weight.role, weight.layer)};
   if (weight.role == Role::Embedding && model.find(Role::Head) == nullptr) names.emplace_back("head");
- if (weight.role == Role::DeltaIn) names.emplace_back("attn_v");  // It holds the values, and llama.cpp treats it so.
+  if (weight.role == Role::DeltaIn) names.emplace_back("attn_v");  // It holds the values, and llama.cpp treats it so.
   return names;
 }
 
@@ -55,7 +55,8 @@ void require_known(const std::string& selector, const Recipe& recipe) {
 std::vector<const Rule*> choose_rules(const Model& model, const Recipe& recipe) {
   const Settings& settings = model.settings;
   // llama.cpp asks the first layer, which in an LFM2 has no heads.
-  const int64_t gqa = settings.heads > 0 && settings.layers[0].mixer != Mixer::ShortConv ? settings.heads / settings.kv_heads : 0;
+  const int64_t gqa =
+      settings.heads > 0 && settings.layers[0].mixer != Mixer::ShortConv ? settings.heads / settings.kv_heads : 0;
   std::vector<std::vector<std::string>> aliases;
   aliases.reserve(model.weights.size());
   for (const Weight& weight : model.weights) {
@@ -100,7 +101,8 @@ Type small_type(const Weight& weight, const Recipe& recipe, Container container)
   if (container == Container::Gguf || !is_plain_float(weight.stored)) return Type::F32;
   const Rule& everything = recipe.rules.front();
   const bool follows = everything.choice == Rule::Choice::Fixed && is_plain_float(everything.encoding.type);
-  const bool is_delicate = weight.role == Role::ExpertBias || weight.role == Role::Decay || weight.role == Role::StepBias;
+  const bool is_delicate =
+      weight.role == Role::ExpertBias || weight.role == Role::Decay || weight.role == Role::StepBias;
   return follows && !is_delicate ? everything.encoding.type : weight.stored;
 }
 
@@ -167,8 +169,9 @@ Plan make_plan(Model model, const Recipe& recipe, Container container) {
   Plan plan{recipe, container};
   for (size_t i = 0; i < rules.size(); ++i) {
     Weight& weight = model.weights[i];
- if (container == Container::Gguf) weight.tensor.shape = gguf_shape(weight.role, weight.tensor.shape, model.settings);
- const Encoding wanted =
+    if (container == Container::Gguf)
+      weight.tensor.shape = gguf_shape(weight.role, weight.tensor.shape, model.settings);
+    const Encoding wanted =
         rules[i] ? wanted_for(weight, *rules[i], container) : Encoding{small_type(weight, recipe, container)};
     if (container == Container::Safetensors && !is_plain_float(wanted.type)) {
       throw Error(recipe.where, fmt::format("a folder cannot hold {} tensors", name_of(wanted.type)),

@@ -63,8 +63,9 @@ class Lowering {
     }
     RoutedStep routed{router(Role::Router, layer), vector(Role::ExpertBias, layer)};
     if (model_.settings.shared_width > 0) {
-      routed.shared = {router(Role::SharedRouter, layer),
-                       {matrix(Role::SharedGate, layer), matrix(Role::SharedUp, layer), matrix(Role::SharedDown, layer)}};
+      routed.shared = {
+          router(Role::SharedRouter, layer),
+          {matrix(Role::SharedGate, layer), matrix(Role::SharedUp, layer), matrix(Role::SharedDown, layer)}};
     }
     for (int32_t expert = 0; expert < model_.settings.experts; ++expert) {
       const auto part = [&](Role role) {
@@ -101,11 +102,16 @@ class Lowering {
 
   AttentionStep attention(int layer) {
     const Settings& settings = model_.settings;
-    return {matrix(settings.value_gates ? Role::GatedQuery : Role::Query, layer), matrix(Role::Key, layer),
-            matrix(Role::Value, layer), matrix(Role::AttentionOut, layer),
-            vector(Role::QueryBias, layer), vector(Role::KeyBias, layer),
-            vector(Role::ValueBias, layer), vector(Role::AttentionOutBias, layer),
-            vector(Role::QueryNorm, layer), vector(Role::KeyNorm, layer),
+    return {matrix(settings.value_gates ? Role::GatedQuery : Role::Query, layer),
+            matrix(Role::Key, layer),
+            matrix(Role::Value, layer),
+            matrix(Role::AttentionOut, layer),
+            vector(Role::QueryBias, layer),
+            vector(Role::KeyBias, layer),
+            vector(Role::ValueBias, layer),
+            vector(Role::AttentionOutBias, layer),
+            vector(Role::QueryNorm, layer),
+            vector(Role::KeyNorm, layer),
             settings.head_gates ? std::optional(matrix(Role::HeadGate, layer)) : std::nullopt,
             settings.layers[layer].windowed ? settings.window : 0};
   }
@@ -182,15 +188,18 @@ struct BytesRead {
   int64_t experts_used;
 
   uint64_t operator()(const AttentionStep& step) const {
-    return step.query.bytes() + step.key.bytes() + step.value.bytes() + step.out.bytes() + step.head_gate.value_or(Matrix()).bytes();
+    return step.query.bytes() + step.key.bytes() + step.value.bytes() + step.out.bytes() +
+           step.head_gate.value_or(Matrix()).bytes();
   }
   uint64_t operator()(const RecurrentStep& step) const {
-    return step.in.bytes() + step.gate.bytes() + step.step.bytes() + step.out.bytes() + step.rate.value_or(Matrix()).bytes();
+    return step.in.bytes() + step.gate.bytes() + step.step.bytes() + step.out.bytes() +
+           step.rate.value_or(Matrix()).bytes();
   }
   uint64_t operator()(const ConvStep& step) const { return step.in.bytes() + step.out.bytes(); }
   uint64_t operator()(const DenseStep& step) const { return step.gate.bytes() + step.up.bytes() + step.down.bytes(); }
   uint64_t operator()(const RoutedStep& step) const {
-    return step.router.bytes() + experts_used * (*this)(step.experts.front()) + (step.shared ? step.shared->router.bytes() + (*this)(step.shared->expert) : 0);
+    return step.router.bytes() + experts_used * (*this)(step.experts.front()) +
+           (step.shared ? step.shared->router.bytes() + (*this)(step.shared->expert) : 0);
   }
 };
 
@@ -213,7 +222,8 @@ Program lower(const Model& model, const Slice& slice, const Progress& progress) 
   }
   for (int layer = slice.first_layer; layer < std::min<int64_t>(slice.end_layer, model.settings.layer_count); ++layer) {
     program.steps.push_back(lowering.mixer(layer));
-    if (model.settings.layers[layer].feed_forward != FeedForward::None) program.steps.push_back(lowering.feed_forward(layer));
+    if (model.settings.layers[layer].feed_forward != FeedForward::None)
+      program.steps.push_back(lowering.feed_forward(layer));
   }
   lowering.read_unmapped(progress);
   return program;

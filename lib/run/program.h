@@ -70,14 +70,14 @@ struct RoutedStep {
   Matrix router;
   Vector expert_bias;
   std::vector<DenseStep> experts;
- std::optional<SharedExpert> shared;
+  std::optional<SharedExpert> shared;
 };
 
 /// Adds `operation(rms_norm(x) * norm)` to x, after another RMS norm if there is a `post_norm`.
 struct Step {
   int layer;
   Vector norm, post_norm;
- std::variant<AttentionStep, ConvStep, RecurrentStep, DenseStep, RoutedStep> operation;
+  std::variant<AttentionStep, ConvStep, RecurrentStep, DenseStep, RoutedStep> operation;
 };
 
 struct Program {

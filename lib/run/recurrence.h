@@ -42,7 +42,7 @@ struct Chunk {
         keys(updates + int64_t{kChunk} * shape.padded_size()),
         decays(keys + int64_t{kChunk} * shape.key_size) {}
 
-  float* start;                     ///< S before the chunk's first token.
+  float* start;                    ///< S before the chunk's first token.
   float *updates, *keys, *decays;  ///< A row for each of its tokens.
 };
 

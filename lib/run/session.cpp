@@ -19,7 +19,8 @@ std::span<const float> Session::run_batch(std::span<const TokenId> batch, int64_
   hidden_.resize(count * settings.hidden);
   backend_->embed(batch, hidden_);
 
-  // After the last attention or recurrence, a token reaches only as far as the remaining taps, so most of a prompt can stop there.
+  // After the last attention or recurrence, a token reaches only as far as the remaining taps, so most of a prompt can
+  // stop there.
   const std::vector<Step>& steps = program_.steps;
   size_t tail = steps.size();
   int64_t reach = 0;

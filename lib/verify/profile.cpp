@@ -126,10 +126,13 @@ Json settings_profile(const Model& model, Container container) {
   profile.update({{"use of norms after each step", settings.post_norms},
                   {"use of attention gates", Json::array({settings.head_gates, settings.value_gates})},
                   {"count of rotated values", settings.rotary_size() - 2 * settings.still_pairs}});
-  if (settings.has_window()) profile.update({{"window", settings.window}, {"windows' RoPE theta", tidy(settings.window_rope_theta)}});
+  if (settings.has_window())
+    profile.update({{"window", settings.window}, {"windows' RoPE theta", tidy(settings.window_rope_theta)}});
   if (settings.has_recurrence()) {
-    profile.update({{"recurrent head count", settings.state_heads}, {"recurrent group count", settings.state_groups},
-                    {"state size", settings.state_size}, {"recurrent head size", settings.state_head_size}});
+    profile.update({{"recurrent head count", settings.state_heads},
+                    {"recurrent group count", settings.state_groups},
+                    {"state size", settings.state_size},
+                    {"recurrent head size", settings.state_head_size}});
   }
   if (settings.has(Mixer::ShortConv) || settings.has_recurrence()) profile["convolution's length"] = settings.conv_taps;
   if (settings.has(FeedForward::Dense)) profile["feed-forward width"] = settings.dense_width;
@@ -138,7 +141,7 @@ Json settings_profile(const Model& model, Container container) {
                     {"count of experts used (top-k)", settings.experts_used},
                     {"experts' width", settings.expert_width},
                     {"shared expert's width", settings.shared_width},
-{"gating function", settings.gating == Gating::Softmax ? "softmax" : "sigmoid"},
+                    {"gating function", settings.gating == Gating::Softmax ? "softmax" : "sigmoid"},
                     {"normalization of routing weights", settings.normalize_routing}});
     // A GGUF has this folded into its weights, where the later stages see it.
     if (container != Container::Gguf) profile["routed scale"] = tidy(settings.routed_scale);

@@ -81,7 +81,8 @@ Sums compare_chunk(const Tensor& source, const Tensor& file, const RowChunk& chu
   double usual_share = sums.energy > 0 ? sums.expected / sums.energy : 0;
   if (rounds && is_quantized(type) && type != Type::Q8_0)
     usual_share = std::max(usual_share, std::pow(thresholds::kSearchedBlockLoss, 2));
-  const double moved = is_quantized(file.type) ? leeway * leeway : 0, mean_energy = sums.energy / static_cast<double>(buffers.blocks.size());
+  const double moved = is_quantized(file.type) ? leeway * leeway : 0,
+               mean_energy = sums.energy / static_cast<double>(buffers.blocks.size());
   sums.expected += moved * sums.energy;
   const auto row_of = [&](int64_t i) { return chunk.first_row + i * block / file.row_length(); };
   for (int64_t i = 0; i < std::ssize(buffers.blocks); ++i) {
@@ -112,7 +113,8 @@ Pairs match(const Model& source, const Model& file, Stage& stage) {
     } else if (const std::optional<ValueMap> map = map_of(found)) {  // What was rounded is the stored form.
       pairs.sources.push_back(map_values(right, inverse(*map)));
       pairs.files.push_back(map_values(found, inverse(*map)));
-    } else { pairs.sources.push_back(right);
+    } else {
+      pairs.sources.push_back(right);
       pairs.files.push_back(found);
     }
   };
@@ -164,10 +166,12 @@ std::vector<TensorError> compare_tensors(const Model& source, const Model& file,
   const Pairs pairs = match(source, file, stage);
   std::vector<Sums> totals(pairs.files.size());
   std::vector<Buffers> buffers(pool.size());
-  const double leeway = file.calibration.empty() ? 0 : calibration_leeway(file, [](const Weight& weight) { return weight.tensor.type; });
- std::mutex mutex;
+  const double leeway =
+      file.calibration.empty() ? 0 : calibration_leeway(file, [](const Weight& weight) { return weight.tensor.type; });
+  std::mutex mutex;
   for_each_chunk(pairs.files, pool, "comparing tensors", progress, [&](const RowChunk& chunk, int thread) {
-    const Sums sums = compare_chunk(pairs.sources[chunk.tensor], pairs.files[chunk.tensor], chunk, leeway, buffers[thread]);
+    const Sums sums =
+        compare_chunk(pairs.sources[chunk.tensor], pairs.files[chunk.tensor], chunk, leeway, buffers[thread]);
     const std::lock_guard lock(mutex);
     Sums& total = totals[chunk.tensor];
     const Sums& worse = sums.worst_block > total.worst_block ? sums : total;

@@ -36,7 +36,8 @@ HWY_NOINLINE void attend_as(const KvCache& cache, int64_t head, const KvCache::Q
                             cpu::Buffer<float>& scratch) {
   const size_t size = cache.head_size(), padded = cache.padded_size();
   // Pages and positions count from the first page that any of the queries sees.
-  const size_t skipped = queries[0].first / kPage, positions = queries[kRows - 1].end - skipped * kPage, pages = (positions + kPage - 1) / kPage;
+  const size_t skipped = queries[0].first / kPage, positions = queries[kRows - 1].end - skipped * kPage,
+               pages = (positions + kPage - 1) / kPage;
   const size_t score_stride = pages * kPage + 16;  // The extra line keeps the rows out of one another's cache sets.
   const FloatRows vectors{scratch.reserve(kRows * (padded + score_stride)), padded};
   float* scores = vectors.data + kRows * padded;
@@ -60,7 +61,8 @@ HWY_NOINLINE void attend_as(const KvCache& cache, int64_t head, const KvCache::Q
     std::fill(row + end, row + positions, 0.0F);
   }
   for (size_t page = 0; page < pages; ++page) {
-    const CachedMatrix values{cache.values(head, skipped + page), cache.values(head, skipped + std::min(page + 1, pages - 1)),
+    const CachedMatrix values{cache.values(head, skipped + page),
+                              cache.values(head, skipped + std::min(page + 1, pages - 1)),
                               std::min(kPage, positions - page * kPage), padded};
     multiply_cached<Format, kRows>({scores + page * kPage, score_stride}, values, page > 0, vectors);
   }

@@ -78,7 +78,8 @@ void finish_kernel(const cpu::Epilogue& given) {
 void apply_gates_kernel(const float* gates, bool silu, int64_t count, float* values) {
   for_lanes(count, [&](auto d, size_t i) LFM_LAMBDA {
     const auto gate = hn::LoadU(d, gates + i), value = hn::LoadU(d, values + i);
-    hn::StoreU(hn::Div(silu ? hn::Mul(value, gate) : value, hn::Add(hn::Set(d, 1), bounded_exp(d, hn::Neg(gate)))), d, values + i);
+    hn::StoreU(hn::Div(silu ? hn::Mul(value, gate) : value, hn::Add(hn::Set(d, 1), bounded_exp(d, hn::Neg(gate)))), d,
+               values + i);
   });
 }
 
@@ -103,7 +104,8 @@ void convolve_kernel(const cpu::ConvToken& given) {
   for_lanes(c.count, [&](auto d, size_t i) LFM_LAMBDA {
     hn::StoreU(hn::Mul(hn::LoadU(d, c.projected + i), hn::LoadU(d, c.projected + 2 * c.channels + i)), d, current + i);
   });
-  apply_taps(c, [&](auto d, auto sum, size_t i) LFM_LAMBDA { return hn::Mul(sum, hn::LoadU(d, c.projected + c.channels + i)); });
+  apply_taps(c, [&](auto d, auto sum, size_t i)
+                    LFM_LAMBDA { return hn::Mul(sum, hn::LoadU(d, c.projected + c.channels + i)); });
 }
 
 void filter_kernel(const cpu::ConvToken& given, const float* bias) {

@@ -53,7 +53,8 @@ HWY_NOINLINE void multiply_cached(FloatRows left, CachedMatrix right, bool add, 
   size_t first = 0;
   for (; first + kVectors * kLanes <= right.columns; first += kVectors * kLanes)
     multiply_strip<Format, kRows, kVectors, kTransposed>(left, right, first, add, out);
-  for (; first < right.columns; first += kLanes) multiply_strip<Format, kRows, 1, kTransposed>(left, right, first, add, out);
+  for (; first < right.columns; first += kLanes)
+    multiply_strip<Format, kRows, 1, kTransposed>(left, right, first, add, out);
 }
 
 }  // namespace lfm::HWY_NAMESPACE

@@ -17,7 +17,7 @@ struct Batch {
   int64_t position;
   Tokens tokens;
   Input normed;
- Output result;
+  Output result;
 };
 
 /// `count` rows that meet one matrix.
@@ -46,10 +46,8 @@ class CudaBackend final : public Backend {
     if (first == end) return;
     const auto count = static_cast<int32_t>(std::ssize(hidden) / settings_.hidden),
                start = static_cast<int32_t>(position);
-    Batch batch{first,
-                position,
-                {memory_.upload<int32_t>(position_, {&start, 1}), count}};
- float* state = memory_.upload<float>(hidden_, hidden);
+    Batch batch{first, position, {memory_.upload<int32_t>(position_, {&start, 1}), count}};
+    float* state = memory_.upload<float>(hidden_, hidden);
     for (size_t step = first; step < end; ++step) {
       if (!std::holds_alternative<AttentionStep>(program().steps[step].operation)) continue;
       const size_t bytes = bytes_for(cache_type(), (position + count) * settings_.kv_heads * settings_.head_size);
@@ -65,7 +63,8 @@ class CudaBackend final : public Backend {
         std::visit([&](const auto& operation) { run(operation, batch); }, step.operation);
         if (step.post_norm.empty()) continue;
         const auto width = static_cast<int32_t>(settings_.hidden);
-        gpu_->launch(NormRuns{{batch.result.data, memory_.of(step.post_norm), settings_.norm_epsilon}, added, count, 1, width, width});
+        gpu_->launch(NormRuns{
+            {batch.result.data, memory_.of(step.post_norm), settings_.norm_epsilon}, added, count, 1, width, width});
       }
     };
     if (streams(count)) {
@@ -201,8 +200,13 @@ class CudaBackend final : public Backend {
     auto *projected = memory_.reserve<float>(first_, count * step.in.rows),
          *mixed = memory_.reserve<float>(second_, count * step.out.rows);
     multiply(step.in, {batch.normed, count}, {projected});
-    convolve({.tokens = batch.tokens, .projected = projected, .taps = memory_.of(step.taps), .history = history_of(batch, channels),
-              .out = mixed, .channels = channels, .is_gated = true});
+    convolve({.tokens = batch.tokens,
+              .projected = projected,
+              .taps = memory_.of(step.taps),
+              .history = history_of(batch, channels),
+              .out = mixed,
+              .channels = channels,
+              .is_gated = true});
     multiply(step.out, {{mixed}, count}, batch.result);
   }
 
@@ -212,20 +216,28 @@ class CudaBackend final : public Backend {
     const int64_t tokens = count;
     auto *projected = memory_.reserve<float>(first_, tokens * (channels + inner + 2 * shape.heads)),
          *filtered = memory_.reserve<float>(second_, tokens * channels);
-    float *gates = projected + tokens * channels, *steps = gates + tokens * inner, *rates = steps + tokens * shape.heads;
+    float *gates = projected + tokens * channels, *steps = gates + tokens * inner,
+          *rates = steps + tokens * shape.heads;
     multiply(step.in, {batch.normed, count}, {projected});
     multiply(step.gate, {batch.normed, count}, {gates});
     multiply(step.step, {batch.normed, count}, {steps});
     if (step.rate) multiply(*step.rate, {batch.normed, count}, {rates});
     float *history = history_of(batch, channels, shape.memory_floats()), *mixed = projected;
-    convolve({.tokens = batch.tokens, .projected = projected, .taps = memory_.of(step.taps), .history = history, .out = filtered,
-              .channels = channels, .bias = memory_.of(step.taps_bias)});
+    convolve({.tokens = batch.tokens,
+              .projected = projected,
+              .taps = memory_.of(step.taps),
+              .history = history,
+              .out = filtered,
+              .channels = channels,
+              .bias = memory_.of(step.taps_bias)});
     const auto norm_runs = [&](float* rows, int32_t stride, const Vector& gain, float epsilon, int32_t size) {
-      gpu_->launch(NormRuns{{rows, memory_.of(gain), epsilon}, {rows}, count, static_cast<int32_t>(gain.size()) / size, size, stride});
+      gpu_->launch(NormRuns{
+          {rows, memory_.of(gain), epsilon}, {rows}, count, static_cast<int32_t>(gain.size()) / size, size, stride});
     };
     if (!step.key_gain.empty()) norm_runs(filtered, channels, step.key_gain, step.key_epsilon, shape.key_size);
-    gpu_->launch(Recur{batch.tokens, {shape, filtered, steps, rates, memory_.of(step.step_bias), memory_.of(step.decay), memory_.of(step.skip),
-                        history + ring_depth() * channels, mixed}});
+    gpu_->launch(Recur{batch.tokens,
+                       {shape, filtered, steps, rates, memory_.of(step.step_bias), memory_.of(step.decay),
+                        memory_.of(step.skip), history + ring_depth() * channels, mixed}});
     if (shape.delta_rule) norm_runs(mixed, inner, step.norm, settings_.norm_epsilon, step.norm_size);
     gpu_->launch(ApplyGates{mixed, gates, count, inner, inner, 1, true});
     if (!shape.delta_rule) norm_runs(mixed, inner, step.norm, settings_.norm_epsilon, step.norm_size);
@@ -238,8 +250,10 @@ class CudaBackend final : public Backend {
                       static_cast<int32_t>(settings_.head_size), static_cast<int32_t>(step.window)};
     const int64_t runs = int64_t{count} * heads.queries;
     const bool windowed = step.window > 0;
-    auto* mixed = memory_.reserve<float>(first_, runs * (heads.size + 1) + count * (step.query.rows + 2 * step.key.rows));
-    float *queries = mixed + runs * heads.size, *keys = queries + count * step.query.rows, *values = keys + count * step.key.rows, *gates = values + count * step.key.rows;
+    auto* mixed =
+        memory_.reserve<float>(first_, runs * (heads.size + 1) + count * (step.query.rows + 2 * step.key.rows));
+    float *queries = mixed + runs * heads.size, *keys = queries + count * step.query.rows,
+          *values = keys + count * step.key.rows, *gates = values + count * step.key.rows;
     if (step.head_gate) multiply(*step.head_gate, {batch.normed, count}, {gates});
     multiply(step.query, {batch.normed, count}, {queries, memory_.of(step.query_bias)});
     multiply(step.key, {batch.normed, count}, {keys, memory_.of(step.key_bias)});
@@ -254,7 +268,9 @@ class CudaBackend final : public Backend {
                             memory_.of(step.key_norm),
                             memory_.of(frequencies_[windowed ? 1 : 0]),
                             settings_.norm_epsilon,
-                            rope_gain(settings_, windowed), static_cast<int32_t>(settings_.rotary_size() / 2), static_cast<int32_t>(step.query.rows / heads.queries),
+                            rope_gain(settings_, windowed),
+                            static_cast<int32_t>(settings_.rotary_size() / 2),
+                            static_cast<int32_t>(step.query.rows / heads.queries),
                             program().pairs_adjacent,
                             reserve(second_, streams(count) ? Type::F32 : cache_type(), runs * heads.size),
                             {cache.keys.data.get(), cache_type()},
@@ -267,7 +283,8 @@ class CudaBackend final : public Backend {
       attend_with_gemm(placed, batch.position, mixed);
     }
     if (step.head_gate) gpu_->launch(ApplyGates{mixed, gates, runs, heads.size, 1, 0, false});
-    if (settings_.value_gates) gpu_->launch(ApplyGates{mixed, queries + heads.size, runs, heads.size, 2 * heads.size, 1, false});
+    if (settings_.value_gates)
+      gpu_->launch(ApplyGates{mixed, queries + heads.size, runs, heads.size, 2 * heads.size, 1, false});
     multiply(step.out, {{mixed}, count}, {batch.result.data, memory_.of(step.out_bias), batch.result.merge});
   }
 
@@ -280,8 +297,11 @@ class CudaBackend final : public Backend {
     const int64_t tile = std::clamp<int64_t>(kScoreValues / (heads.keys * (position + count)), 1, 1024);
     for (int64_t first = 0; first < count; first += tile) {
       const int64_t unseen = heads.window > 0 ? std::max<int64_t>(position + first + 1 - heads.window, 0) : 0;
-      const int64_t rows = std::min(tile, count - first), positions = position + first + rows - unseen, stride = (positions + 7) / 8 * 8;
-      const auto seen = [&](const Typed& cache) { return static_cast<const std::byte*>(cache.data) + bytes_for(type, unseen * heads.keys * size); };
+      const int64_t rows = std::min(tile, count - first), positions = position + first + rows - unseen,
+                    stride = (positions + 7) / 8 * 8;
+      const auto seen = [&](const Typed& cache) {
+        return static_cast<const std::byte*>(cache.data) + bytes_for(type, unseen * heads.keys * size);
+      };
       auto* scores = memory_.reserve<float>(products_, heads.keys * rows * stride);
       const Typed weights = reserve(narrow_inputs_, type, heads.keys * rows * stride);
       for (int64_t at = first * width; at < first * width + group * size; at += size) {
@@ -316,7 +336,8 @@ class CudaBackend final : public Backend {
 
   void run(const SharedExpert& shared, const Batch& batch) {
     const int32_t count = batch.tokens.count, width = shared.expert.up.rows;
-    float *inner = memory_.reserve<float>(first_, int64_t{count} * (width + 1)), *scores = inner + int64_t{count} * width;
+    float *inner = memory_.reserve<float>(first_, int64_t{count} * (width + 1)),
+          *scores = inner + int64_t{count} * width;
     multiply(shared.router, {batch.normed, count}, {scores});
     multiply(shared.expert.gate, {batch.normed, count}, {inner});
     multiply(shared.expert.up, {batch.normed, count}, {inner, nullptr, Merge::TimesSilu});

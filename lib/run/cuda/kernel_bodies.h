@@ -177,11 +177,10 @@ LFM_DEVICE void run(const Convolve& job, Thread& thread) {
     for (int tap = 0; tap < job.tap_count; ++tap) {
       const int earlier = token + tap + 1 - job.tap_count;
       if (start + earlier >= 0)
-        sum += job.taps[tap * channels + channel] *
-               (earlier < 0 ? remembered(earlier) : input(earlier));
+        sum += job.taps[tap * channels + channel] * (earlier < 0 ? remembered(earlier) : input(earlier));
     }
     if (job.bias != nullptr) sum += job.bias[channel];
- job.out[token * channels + channel] = sum * (job.is_gated ? part(token, 1) : sigmoid(sum));
+    job.out[token * channels + channel] = sum * (job.is_gated ? part(token, 1) : sigmoid(sum));
   }
   if (job.remembers && job.tokens.count - token <= job.depth) remembered(token) = input(token);
 }
@@ -260,7 +259,8 @@ LFM_DEVICE void run(const Recur& job, Thread& thread) {
 template <class Thread>
 LFM_DEVICE void run(const NormRuns& job, Thread& thread) {
   const int64_t first = int64_t{thread.block_x} * job.size, at = int64_t{thread.block_y} * job.stride + first;
-  const InputRow input = open_row<NormRuns::kThreads>(thread, {job.input.data + at, job.input.gain + first, job.input.epsilon}, 0, job.size);
+  const InputRow input = open_row<NormRuns::kThreads>(
+      thread, {job.input.data + at, job.input.gain + first, job.input.epsilon}, 0, job.size);
   for (int i = thread.index; i < job.size; i += NormRuns::kThreads) merge(input[i], job.output, at + i, i);
 }
 
@@ -286,13 +286,15 @@ LFM_DEVICE void run(const PlaceHeads& job, Thread& thread) {
       store<Thread>(job.values[(token * count + head) * size + i], job.value_cache, to + i);
     return;
   }
-  const float *values = (is_query ? job.queries : job.keys) + (token * count + head) * (is_query ? job.query_stride : size),
+  const float *values =
+                  (is_query ? job.queries : job.keys) + (token * count + head) * (is_query ? job.query_stride : size),
               *gain = is_query ? job.query_norm : job.key_norm;
   float squares = 0;
   for (int i = thread.index; i < size; i += kWarp) squares += values[i] * values[i];
   const InputRow input{values, gain, 1 / sqrtf(warp_reduce(thread, squares) / static_cast<float>(size) + job.epsilon)};
   const float scale = is_query ? 1 / sqrtf(static_cast<float>(size)) : 1, factor = job.gain * scale;
-  for (int i = 2 * pairs + thread.index; i < size; i += kWarp) store<Thread>(input[i] * scale, is_query ? job.placed : job.key_cache, to + i);
+  for (int i = 2 * pairs + thread.index; i < size; i += kWarp)
+    store<Thread>(input[i] * scale, is_query ? job.placed : job.key_cache, to + i);
   for (int i = thread.index; i < pairs; i += kWarp) {
     const float a = input[job.adjacent ? 2 * i : i], b = input[job.adjacent ? 2 * i + 1 : pairs + i];
     const float angle = static_cast<float>(position) * job.frequencies[i], cosine = factor * cosf(angle),
@@ -313,7 +315,7 @@ LFM_DEVICE void run(const Attend& job, Thread& thread) {
   LFM_UNROLL
   for (int i = 0; i < kPerLane; ++i) query[i] = lane + i * kWarp < size ? job.queries[at + lane + i * kWarp] : 0;
   const int first = heads.window > 0 && last >= heads.window ? last + 1 - heads.window : 0;
- for (int64_t position = first + warp; position <= last; position += kWarps) {
+  for (int64_t position = first + warp; position <= last; position += kWarps) {
     const int64_t cached = (position * heads.keys + key_head) * size + lane;
     float score = 0, value[kPerLane] = {};
     LFM_UNROLL
@@ -351,7 +353,8 @@ LFM_DEVICE void run(const Attend& job, Thread& thread) {
 template <class Thread>
 LFM_DEVICE void run(const Softmax& job, Thread& thread) {
   const int64_t at = (int64_t{thread.block_y} * job.count + thread.block_x) * job.stride;
-  const int visible = job.first_visible + thread.block_x, first = job.window > 0 && visible > job.window ? visible - job.window : 0;
+  const int visible = job.first_visible + thread.block_x,
+            first = job.window > 0 && visible > job.window ? visible - job.window : 0;
   float largest = -INFINITY, total = 0;
   for (int i = first + thread.index; i < visible; i += Softmax::kThreads) largest = fmaxf(largest, job.scores[at + i]);
   largest = block_reduce<Softmax::kThreads, true>(thread, largest);

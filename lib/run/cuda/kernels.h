@@ -171,8 +171,8 @@ struct PlaceHeads {
   const float *queries, *keys, *values, *query_norm, *key_norm, *frequencies;
   float epsilon, gain;
   int32_t pairs, query_stride;
- bool adjacent;
- Typed placed, key_cache, value_cache;
+  bool adjacent;
+  Typed placed, key_cache, value_cache;
 
   Grid grid() const { return {heads.queries + 2 * heads.keys, tokens.count}; }
 };
@@ -224,10 +224,10 @@ struct Combine {
   int32_t count, used, width;
   Output output;
 
- Grid grid() const { return {blocks_for(width, kThreads), count}; }
+  Grid grid() const { return {blocks_for(width, kThreads), count}; }
 };
 
-using Kernel =
-    std::variant<MultiplyRows, Unpack, Prepare, Finish, Convolve, Recur, NormRuns, ApplyGates, PlaceHeads, Attend, Softmax, Route, Combine>;
+using Kernel = std::variant<MultiplyRows, Unpack, Prepare, Finish, Convolve, Recur, NormRuns, ApplyGates, PlaceHeads,
+                            Attend, Softmax, Route, Combine>;
 
 }  // namespace lfm::cuda
