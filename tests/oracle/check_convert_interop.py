@@ -83,7 +83,8 @@ def check_logits(name: str, source: Path, work: Path) -> None:
 
 def check_family(name: str, work: Path) -> None:
     source, theirs = work / name, work / "theirs.gguf"
-    write_model(source, FAMILIES[name])
+    # llama.cpp ignores Mistral's window, so only a model without one can agree.
+    write_model(source, FAMILIES[name] | ({"sliding_window": None} if name == "mistral" else {}))
     files = [convert(source, work / "ours.gguf", "--type", "bf16")]
     if name not in NEWER_THAN_LLAMA:
         reference_gguf(LLAMA, source, theirs)
