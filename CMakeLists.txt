@@ -1,5 +1,6 @@
 cmake_minimum_required(VERSION 3.25)
-project(lfmtool VERSION 0.1.0 LANGUAGES CXX)
+project(lfmtool VERSION 0.2.0 LANGUAGES CXX
+        DESCRIPTION "Inspect, convert, verify and run language models")
 
 option(LFMTOOL_TESTS "Build the tests and benchmarks" ON)
 option(LFMTOOL_CUDA "Build the CUDA backend if nvcc is found" ON)
@@ -14,13 +15,8 @@ set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_EXTENSIONS OFF)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 
-find_package(PkgConfig REQUIRED)
-find_package(Threads REQUIRED)
-find_package(fmt REQUIRED)
-find_package(nlohmann_json REQUIRED)
-find_package(simdjson REQUIRED)
-pkg_check_modules(highway REQUIRED IMPORTED_TARGET libhwy)
-
+include(GNUInstallDirs)
+include(cmake/dependencies.cmake)
 if(LFMTOOL_CUDA)
   include(cmake/cuda.cmake)
 endif()
@@ -29,10 +25,9 @@ include(cmake/targets.cmake)
 # Each folder may use only those above it.
 foreach(folder quant formats lib/support lib/hub lib/text lib/model lib/check lib/plan lib/ledger lib/run lib/verify
                lib/calibrate lib/convert lib/edit tools)
-  if(EXISTS ${PROJECT_SOURCE_DIR}/${folder}/CMakeLists.txt)
-    add_subdirectory(${folder})
-  endif()
+  add_subdirectory(${folder})
 endforeach()
+include(cmake/install.cmake)
 
 if(LFMTOOL_TESTS)
   enable_testing()

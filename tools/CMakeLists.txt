@@ -1,5 +1,4 @@
 find_package(CLI11 REQUIRED)
-pkg_check_modules(utf8proc REQUIRED IMPORTED_TARGET libutf8proc)
 
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
 add_executable(lfmtool ${sources})

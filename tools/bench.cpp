@@ -115,7 +115,7 @@ class Bench final : public Command {
   bool exact_ = false;
 };
 
-const Register<Bench> kBench("bench", "Measure tokens per second");
+const Register<Bench> kBench("bench", "Measure tokens per second", "lfmtool bench model.gguf -p 512 -n 128");
 
 }  // namespace
 }  // namespace lfm::cli

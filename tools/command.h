@@ -41,7 +41,7 @@ class Command {
 };
 
 struct CommandEntry {
-  std::string name, summary;
+  std::string name, summary, example;
   std::unique_ptr<Command> command;
 };
 std::vector<CommandEntry>& commands();
@@ -49,7 +49,7 @@ std::vector<CommandEntry>& commands();
 /// One of these at namespace scope adds a command to the program.
 template <class Kind>
 struct Register {
-  Register(const char* name, const char* summary) { commands().push_back({name, summary, std::make_unique<Kind>()}); }
+  Register(const char* name, const char* summary, const char* example) { commands().push_back({name, summary, example, std::make_unique<Kind>()}); }
 };
 
 }  // namespace lfm::cli

@@ -184,7 +184,7 @@ class Convert final : public Command {
   bool head_sym_ = false, compress_ = false, dry_run_ = false, list_tensors_ = false, force_ = false, verify_ = false;
 };
 
-const Register<Convert> kConvert("convert", "Convert a model to GGUF, a bundle or safetensors");
+const Register<Convert> kConvert("convert", "Convert a model to GGUF, a bundle or safetensors", "lfmtool convert ./checkpoint -o model.gguf --type q4_k_m --calibrate");
 
 }  // namespace
 }  // namespace lfm::cli

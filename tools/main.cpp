@@ -9,6 +9,7 @@
 #include "lib/support/progress.h"
 #include "quant/targets.h"
 #include "tools/command.h"
+#include "tools/manual.h"
 #include "tools/terminal.h"
 
 namespace lfm::cli {
@@ -46,15 +47,31 @@ struct Declare {
   }
 };
 
+std::vector<CommandPage> pages_of(CLI::App& app) {
+  std::vector<CommandPage> pages;
+  for (const CommandEntry& entry : commands()) {
+    CommandPage& page = pages.emplace_back(CommandPage{entry.name, entry.summary, entry.example});
+    for (const CLI::Option* option : app.get_subcommand(entry.name)->get_options()) {
+      page.options.push_back({option->get_name(option->get_positional(), true), option->get_description(),
+                              option->nonpositional() && option->get_items_expected_max() > 0});
+    }
+  }
+  return pages;
+}
+
 int run(int argc, char** argv) {
   CLI::App app("Inspect, convert, verify and run language models.", "lfmtool");
   app.set_version_flag("--version", LFM_VERSION);
+  // CLI11 prints the message of this exception as it is, and ends with success.
+ app.add_flag_callback("--manual", [&] { throw CLI::CallForVersion(manual_page(pages_of(app), LFM_VERSION), 0); }, "Print the man page")->trigger_on_parse();
+  app.add_flag_callback("--completion", [&] { throw CLI::CallForVersion(bash_completion(pages_of(app)), 0); }, "Print completions for bash")->trigger_on_parse();
   app.require_subcommand(1);
   Common common;
   std::string device = "auto";
   std::ranges::sort(commands(), {}, &CommandEntry::name);
   for (const CommandEntry& entry : commands()) {
     CLI::App& sub = *app.add_subcommand(entry.name, entry.summary);
+    sub.footer("Example:\n  " + entry.example);
     for (const Argument& argument : entry.command->arguments()) std::visit(Declare{sub, argument}, argument.target);
     sub.add_flag("--json", common.json, "Print the result as JSON");
     sub.add_flag("--quiet", common.quiet, "Print no progress or notes");

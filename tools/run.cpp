@@ -204,7 +204,7 @@ class Run final : public Command {
   std::vector<ChatMessage> messages_;
 };
 
-const Register<Run> kRun("run", "Generate text, or chat");
+const Register<Run> kRun("run", "Generate text, or chat", "lfmtool run model.gguf -p 'Why is the sky blue?'");
 
 }  // namespace
 }  // namespace lfm::cli

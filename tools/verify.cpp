@@ -94,7 +94,7 @@ class Verify final : public Command {
   VerifyOptions options_;
 };
 
-const Register<Verify> kVerify("verify", "Test that a file works, and that it is its source's model");
+const Register<Verify> kVerify("verify", "Test that a file works, and that it is its source's model", "lfmtool verify model.gguf --against ./checkpoint");
 
 }  // namespace
 }  // namespace lfm::cli

@@ -3,27 +3,10 @@
 #include <map>
 
 #include "formats/gguf.h"
+#include "formats/memory_files.h"
 
 namespace lfm {
 namespace {
-
-/// Files that have no names on the disk yet.
-class UnnamedFiles final : public FileSet {
- public:
-  UnnamedFiles(std::string name, std::map<std::string, SourcePtr> files)
-      : name_(std::move(name)), files_(std::move(files)) {
-    for (const auto& [path, file] : files_) list_.push_back({path, file->size()});
-  }
-
-  const std::string& name() const override { return name_; }
-  const std::vector<FileEntry>& list() const override { return list_; }
-  SourcePtr open(const std::string& path) const override { return files_.at(path); }
-
- private:
-  std::string name_;
-  std::map<std::string, SourcePtr> files_;
-  std::vector<FileEntry> list_;
-};
 
 Location location_of(size_t index, std::span<const Artifact> artifacts, const std::deque<Sink>& sinks) {
   const Artifact& artifact = artifacts[index];
@@ -35,7 +18,7 @@ Location location_of(size_t index, std::span<const Artifact> artifacts, const st
   } else {
     for (size_t i = 0; i < artifacts.size(); ++i) files[artifacts[i].path.filename()] = sinks[i].file().contents();
   }
-  return {.files = std::make_shared<UnnamedFiles>(artifact.path, std::move(files)),
+  return {.files = std::make_shared<MemoryFiles>(artifact.path, std::move(files)),
           .file = is_folder ? "" : artifact.path.filename(),
           .name = artifact.path.filename()};
 }

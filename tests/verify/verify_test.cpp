@@ -316,6 +316,15 @@ TEST(Verify, ASavedReferenceStandsInForTheSource) {
       refuses([&] { read_reference(*memory_source("cut", saved.substr(0, saved.size() / 2))); }, {"cut", "reference"}));
 }
 
+TEST(Verify, AReferenceSavedByTheFirstReleaseStillJudges) {
+  const TempDir dir;
+  Verifier verifier(read_reference(*open_local_file(data_path("verify/v1.reference"))), kShort);
+  Gguf file(convert_to(kTiny, dir / "a.gguf", "q8_0"));
+  EXPECT_EQ(first_failure(verify(verifier, dir / "a.gguf")), "none");
+  file.change("blk.0.shortconv.conv.weight", reverse_taps);
+  EXPECT_EQ(verify(verifier, file.save(dir / "b.gguf")).logits.status(), Status::Failed);
+}
+
 TEST(Verify, WithoutASourceComparisonsAreSkippedAndDamageStillFails) {
   const TempDir dir;
   Verifier verifier(kShort);
