@@ -83,11 +83,13 @@ class Fitter {
   }
 
  private:
-  void add_normed(const Stage& stage, size_t step, const States& wanted, int64_t width, Moments& moments, bool pulls = true) {
+  void add_normed(const Stage& stage, size_t step, const States& wanted, int64_t width, Moments& moments,
+                  bool pulls = true) {
     for (size_t window = 0; window < states_.size(); ++window) {
       tick_();
       const std::vector<float> rows = stage.normed(step, states_[window]);
-      moments.add(rows, width, pulls ? difference(stage.normed(step, wanted[window]), rows) : std::vector<float>(), pool_);
+      moments.add(rows, width, pulls ? difference(stage.normed(step, wanted[window]), rows) : std::vector<float>(),
+                  pool_);
     }
   }
 
@@ -101,8 +103,10 @@ class Fitter {
   }
 
   /// For a matrix whose product is added to the state as it is. The step runs with that matrix unrounded, and what the
-  /// state then lacks of the source's is the matrix's to mend. Its inputs are kept, so that the step need not run again.
-  void fit_adder(Model& model, const Stage& stage, const StepInputs& inputs, const Weight& weight, const States& wanted) {
+  /// state then lacks of the source's is the matrix's to mend. Its inputs are kept, so that the step need not run
+  /// again.
+  void fit_adder(Model& model, const Stage& stage, const StepInputs& inputs, const Weight& weight,
+                 const States& wanted) {
     const int64_t rows = weight.tensor.rows(), columns = weight.tensor.row_length();
     Inputs written{{}, false};
     std::vector<std::vector<std::byte>> kept;
@@ -123,7 +127,8 @@ class Fitter {
       const int64_t tokens = std::ssize(states_[window]) / rows;
       values.resize(tokens * columns);
       decode(Type::BF16, kept[window], values);
-      add_product({states_[window].data(), tokens, rows, rows}, {values.data(), tokens, columns, columns}, change.view(), {.rounded = true}, pool_);
+      add_product({states_[window].data(), tokens, rows, rows}, {values.data(), tokens, columns, columns},
+                  change.view(), {.rounded = true}, pool_);
     }
   }
 
@@ -147,12 +152,15 @@ class Fitter {
           const auto expert = static_cast<int32_t>(is_expert(weight.role) ? first / rows : kShared);
           if (!fittings.contains(expert)) {
             Moments::Sums sums = std::move(inputs.moments[expert]).finish(pool_);
-            fittings.emplace(expert, Fitting{{std::move(sums.products), columns, sums.tokens, weight.role == Role::Embedding ? kPlainShareOfTied : 0, pool_}, std::move(sums.misses)});
+            fittings.emplace(expert, Fitting{{std::move(sums.products), columns, sums.tokens,
+                                              weight.role == Role::Embedding ? kPlainShareOfTied : 0, pool_},
+                                             std::move(sums.misses)});
           }
           const Fitting& fitting = fittings.at(expert);
           const Dense values = read_rows(source, first, count, pool_);
-          fitting.metric.fit(values, {pull_on(values, first, fitting.misses, inputs.misses_inputs), leeway_}, type->second,
-                             bytes.subspan(bytes_for(type->second, first * columns), bytes_for(type->second, count * columns)), pool_);
+          fitting.metric.fit(
+              values, {pull_on(values, first, fitting.misses, inputs.misses_inputs), leeway_}, type->second,
+              bytes.subspan(bytes_for(type->second, first * columns), bytes_for(type->second, count * columns)), pool_);
         }
       });
       deliver_(weight);
@@ -177,7 +185,7 @@ class Fitter {
   ThreadPool& pool_;
   std::function<void()> tick_;
   States states_;
- float leeway_ = 0;
+  float leeway_ = 0;
 };
 
 /// The model with a layer's matrices computed once and held in BF16, which runs fastest and is all but exact.
@@ -206,22 +214,26 @@ Activities refit(const Model& source, const Model& rescaled, const Windows& wind
   States states = embed(source, windows, compute);
   std::vector<Fitter> fitters;
   for (size_t i = 0; i < outputs.size(); ++i)
-    fitters.emplace_back(outputs[i], [&deliver, i](const Weight& weight) { deliver(i, weight); }, compute, tick).start(source, states);
+    fitters
+        .emplace_back(
+            outputs[i], [&deliver, i](const Weight& weight) { deliver(i, weight); }, compute, tick)
+        .start(source, states);
 
   Activities activities;
   for (; layer < source.settings.layer_count; ++layer) {
-    const Stage stage(source, layer, compute);
+    const Stage stage(with_layer_read(source, layer), layer, compute);
     const Model held = with_layer_held(rescaled, layer, compute.pool);
     for (const StepInputs& inputs : stage.steps()) {
       const States before = states;
       for (std::vector<float>& state : states) {
         tick();
-        stage.run(inputs.step, state, [&](Input input, int32_t expert, std::span<const float> rows, int64_t /*columns*/) {
-          for (const Weight& weight : weights_reading(source, layer, input)) {
-            if (is_expert(weight.role) == (expert != kShared))
-              activities.try_emplace({layer, weight.role}, weight).first->second.add(std::max(expert, 0), rows);
-          }
-        });
+        stage.run(
+            inputs.step, state, [&](Input input, int32_t expert, std::span<const float> rows, int64_t /*columns*/) {
+              for (const Weight& weight : weights_reading(source, layer, input)) {
+                if (is_expert(weight.role) == (expert != kShared))
+                  activities.try_emplace({layer, weight.role}, weight).first->second.add(std::max(expert, 0), rows);
+              }
+            });
       }
       for (Fitter& fitter : fitters) fitter.fit_step(held, layer, inputs, before, states);
     }

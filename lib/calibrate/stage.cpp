@@ -35,7 +35,8 @@ void Stage::run(size_t step, std::vector<float>& state, const Observer& observer
   backend_->run_steps(step, step + 1, 0, state);
   backend_->observe_inputs(nullptr);
   if (!std::isfinite(max_magnitude(state))) {
-    throw Error(program_->where, fmt::format("layer {} computes values that are not finite", program_->steps[step].layer),
+    throw Error(program_->where,
+                fmt::format("layer {} computes values that are not finite", program_->steps[step].layer),
                 "Look for damaged weights with `lfmtool check --values`");
   }
 }
@@ -56,12 +57,14 @@ std::vector<float> Stage::logits(std::span<const float> state) const {
 }
 
 bool Stage::adds_product(size_t step) const {
-  return !std::holds_alternative<RoutedStep>(program_->steps[step].operation) && program_->steps[step].post_norm.empty();
+  return !std::holds_alternative<RoutedStep>(program_->steps[step].operation) &&
+         program_->steps[step].post_norm.empty();
 }
 
 std::vector<Weight> weights_reading(const Model& model, int layer, Input input) {
-  if (input == Input::FinalNorm && model.find(Role::Head) == nullptr) return {{Role::Embedding, kNoLayer, model.head()}};
- std::vector<Weight> weights;
+  if (input == Input::FinalNorm && model.find(Role::Head) == nullptr)
+    return {{Role::Embedding, kNoLayer, model.head()}};
+  std::vector<Weight> weights;
   for (const Weight& weight : std::ranges::equal_range(model.weights, layer, {}, &Weight::layer)) {
     if (is_quantizable(weight.role) && input_of(weight.role) == input) weights.push_back(weight);
   }
@@ -77,7 +80,8 @@ Dense read_rows(const Tensor& tensor, int64_t first, int64_t count, ThreadPool& 
     tensor.read_floats(first + top, values);
     // Half floats hold the scales of every block type.
     if (!(max_magnitude(values) < 65504)) {
-      throw Error(tensor.source->name(), "tensor " + tensor.name + " holds a value that is not finite or too large to quantize",
+      throw Error(tensor.source->name(),
+                  "tensor " + tensor.name + " holds a value that is not finite or too large to quantize",
                   "Look for damaged weights with `lfmtool check --values`");
     }
   });
@@ -89,6 +93,14 @@ Tensor make_tensor(const Tensor& like, Type type, const std::function<void(Mutab
   fill(std::as_writable_bytes(std::span(content)));
   const SourcePtr source = memory_source(like.source->name(), std::move(content));
   return {like.name, type, like.shape, source, 0, source->size()};
+}
+
+Model with_layer_read(Model model, int layer) {
+  for (Weight& weight : std::ranges::equal_range(model.weights, layer, {}, &Weight::layer)) {
+    const Tensor& stored = weight.tensor;
+    weight.tensor = make_tensor(stored, stored.type, [&](MutableBytes bytes) { stored.read_rows(0, bytes); });
+  }
+  return model;
 }
 
 void replace(Model& model, int layer, Role role, Tensor tensor) {

@@ -62,6 +62,9 @@ Dense read_rows(const Tensor& tensor, int64_t first, int64_t count, ThreadPool& 
 /// A tensor in memory with the name and shape of `like`. `fill` writes its bytes.
 Tensor make_tensor(const Tensor& like, Type type, const std::function<void(MutableBytes)>& fill);
 
+/// The model with a layer read into memory. Mapped instead, every layer would stay resident after its turn.
+Model with_layer_read(Model model, int layer);
+
 void replace(Model& model, int layer, Role role, Tensor tensor);
 
 }  // namespace lfm

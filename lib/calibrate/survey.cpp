@@ -50,20 +50,26 @@ std::vector<float> inverses_of(std::span<const float> factors) {
 class Surveyor {
  public:
   Surveyor(const Model& model, const Windows& windows, const SurveyOptions& options, Compute compute)
-      : model_(model), options_(options), compute_(compute), pool_(compute.pool), junctions_(junctions_of(model)) {
+      : source_(model),
+        model_(model),
+        options_(options),
+        compute_(compute),
+        pool_(compute.pool),
+        junctions_(junctions_of(model)) {
     Windows observed = spread_over(windows, kObservedWindows);
     for (std::vector<TokenId>& window : observed) window.resize(std::min(std::ssize(window), kObservedTokens));
     observed_ = embed(model, observed, compute);
     if (!options.sensitivities) return;
     // The probes take the ends of windows, which the rounding has not been fitted to.
-    probe_windows_ = spread_over(windows, kProbeWindows);
-    for (std::vector<TokenId>& window : probe_windows_)
+    Windows probed = spread_over(windows, kProbeWindows);
+    for (std::vector<TokenId>& window : probed)
       window.erase(window.begin() + 1, window.end() - std::min<int64_t>(std::ssize(window) - 1, kProbeTokens - 1));
-    reference_ = embed(model, probe_windows_, compute);
+    reference_ = embed(model, probed, compute);
     probe_embedding();
   }
 
   void add_layer(int layer, const std::function<void()>& tick) {
+    model_ = with_layer_read(source_, layer);
     const Stage stage(model_, layer, compute_);
     for (const StepInputs& inputs : stage.steps()) {
       Observed observed;
@@ -139,7 +145,8 @@ class Surveyor {
   using Observed = std::map<std::pair<Input, int32_t>, Seen>;
   using TryMatrix = std::function<void(const Model& changed, Part part)>;
 
-  void observe(Observed& observed, int layer, Input input, int32_t expert, std::span<const float> rows, int64_t columns) {
+  void observe(Observed& observed, int layer, Input input, int32_t expert, std::span<const float> rows,
+               int64_t columns) {
     Seen& seen = observed[{input, expert}];
     const std::vector<float> weights = seen.weigher.weigh(rows, columns);
     for (const Weight& weight : weights_reading(model_, layer, input)) {
@@ -159,7 +166,8 @@ class Surveyor {
     const size_t earlier = rescalings_.size();
     for (const Junction& junction : junctions_) {
       if (junction.layer != layer || junction.input != input) continue;
-      if (auto rescaling = choose_factors(model_, junction, activities_, pool_)) rescalings_.push_back(*std::move(rescaling));
+      if (auto rescaling = choose_factors(model_, junction, activities_, pool_))
+        rescalings_.push_back(*std::move(rescaling));
     }
     if (!options_.sensitivities) return;
 
@@ -168,7 +176,7 @@ class Surveyor {
       const Tensor& tensor = weight.tensor;
       const int64_t columns = tensor.row_length(), experts = is_expert(weight.role) ? tensor.shape.front() : 1;
       Part part = part_for(weight);
- if (part.options.empty()) continue;
+      if (part.options.empty()) continue;
       Tensor rounded = make_tensor(tensor, Type::BF16, [&](MutableBytes bytes) {
         for (int32_t expert = 0; expert < experts; ++expert) {
           const std::vector<float> factors = factors_of(weight, expert, std::span(rescalings_).subspan(earlier));
@@ -177,7 +185,8 @@ class Surveyor {
           const int64_t rows = tensor.rows() / experts;
           for (int64_t first = expert * rows; first < (expert + 1) * rows; first += kChunkRows) {
             Dense values = read_rows(tensor, first, std::min(kChunkRows, (expert + 1) * rows - first), pool_);
-            round(values, factors, metrics.at(own), first == expert * rows && expert < kComparedExperts ? &part.options : nullptr);
+            round(values, factors, metrics.at(own),
+                  first == expert * rows && expert < kComparedExperts ? &part.options : nullptr);
             encode({Type::BF16}, values.values, bytes.subspan(2 * first * columns, 2 * values.values.size()));
           }
         }
@@ -232,12 +241,13 @@ class Surveyor {
   static constexpr size_t kProbedType = 1;
 
   static void make_relative(std::vector<TypeOption>& shares) {
-    const double probed = shares[kProbedType].loss ;
+    const double probed = shares[kProbedType].loss;
     for (TypeOption& share : shares) share.loss = probed > 0 ? share.loss / probed : 0;
   }
 
   /// Gives `values` the probe's error, and adds each type's cost on some of the rows to `costs`.
-  void round(Dense& values, std::span<const float> factors, const Metric& metric, std::vector<TypeOption>* costs) const {
+  void round(Dense& values, std::span<const float> factors, const Metric& metric,
+             std::vector<TypeOption>* costs) const {
     Dense scaled = values;
     for (int64_t row = 0; row < scaled.rows; ++row) multiply_each(scaled.row(row), factors.data(), 1);
     std::vector<std::byte> bytes;
@@ -274,12 +284,13 @@ class Surveyor {
     return std::max(sum / count, 1e-9);
   }
 
-  const Model& model_;
+  const Model& source_;
+  Model model_;  ///< With the present layer in memory.
   const SurveyOptions& options_;
   Compute compute_;
   ThreadPool& pool_;
   std::vector<Junction> junctions_;
-  Windows probe_windows_;
+
   States observed_, reference_;
   std::vector<Probe> probes_;
   Activities activities_;
