@@ -47,7 +47,9 @@ HWY_NOINLINE void round_in_turn(const VF* x, GroupFeedback group, const Fit* fit
 }
 
 template <class Format>
-constexpr int kTrials = Format::kHasMinimum ? 36 : Format::kType == Type::Q8_0 ? 4 : 24;
+constexpr int kTrials = Format::kHasMinimum           ? 36
+                        : Format::kType == Type::Q8_0 ? 4
+                                                      : 24;
 
 /// The numbers to store for one trial: a square of steps around `wanted`, or a row of them and a shorter one with the
 /// scale's sign turned, since the grids are lopsided.
@@ -55,25 +57,31 @@ template <class Format>
 HWY_INLINE Fit trial_near(Fit wanted, Fit units, int trial) {
   const bool turns = !Format::kHasMinimum && trial >= 16;
   const int row = trial / 6;
-  const float scale_steps = Format::kHasMinimum ? trial % 6 - 2.5F : turns ? trial - 18.5F : kTrials<Format> == 4 ? trial : trial - 7.5F;
+  const float scale_steps = Format::kHasMinimum    ? trial % 6 - 2.5F
+                            : turns                ? trial - 18.5F
+                            : kTrials<Format> == 4 ? trial
+                                                   : trial - 7.5F;
   const float minimum_steps = row - 2.5F;
   if (turns) wanted.scale = hn::Neg(wanted.scale);
-  if constexpr (kBlockGroups<Format> > 1) {
+  if constexpr (kBlockGroups < Format >> 1) {
     // A step is away from zero, whatever the integer's sign.
     const VF step = hn::CopySignToAbs(hn::Abs(units.scale), wanted.scale);
     if constexpr (Format::kHasMinimum) return integers_near<Format>(wanted, units, scale_steps, minimum_steps);
-    return integers_near<Format>({hn::MulAdd(step, hn::Set(df, scale_steps), wanted.scale), wanted.minimum}, units, 0, 0);
+    return integers_near<Format>({hn::MulAdd(step, hn::Set(df, scale_steps), wanted.scale), wanted.minimum}, units, 0,
+                                 0);
   } else {
     // A step moves the grid's ends by about a seventh of a level.
     constexpr float kLevels = Format::kType == Type::IQ4_NL ? 16 : Format::kMaxCode + 1;
     const VF change = hn::Mul(wanted.scale, hn::Set(df, scale_steps * 0.28F / kLevels));
-    const VF minimum = hn::MulAdd(wanted.scale, hn::Set(df, minimum_steps * 0.14F), centred_minimum<Format>(wanted, change));
+    const VF minimum =
+        hn::MulAdd(wanted.scale, hn::Set(df, minimum_steps * 0.14F), centred_minimum<Format>(wanted, change));
     return as_halves({hn::Add(wanted.scale, change), Format::kHasMinimum ? minimum : hn::Zero(df)});
   }
 }
 
 /// Passes the errors of the `count` values from `first` on to all later ones.
-inline HWY_NOINLINE void pass_on(const Feedback& feedback, size_t first, size_t count, const VF (*errors)[kTogether], VF* x) {
+inline HWY_NOINLINE void pass_on(const Feedback& feedback, size_t first, size_t count, const VF (*errors)[kTogether],
+                                 VF* x) {
   constexpr size_t kTargets = 8;
   const size_t columns = feedback.weights.size();
   for (size_t j = first + count; j < columns; j += kTargets) {
@@ -81,7 +89,8 @@ inline HWY_NOINLINE void pass_on(const Feedback& feedback, size_t first, size_t 
     repeat<kTargets>([&](size_t t) LFM_LAMBDA { sums[t] = x[j + t]; });
     for (size_t k = 0; k < count; ++k) {
       const float* shares = &feedback.carry[(first + k) * columns + j];
-      repeat<kTargets>([&](size_t t) LFM_LAMBDA { sums[t] = hn::NegMulAdd(errors[k][0], hn::Set(df, shares[t]), sums[t]); });
+      repeat<kTargets>([&](size_t t)
+                           LFM_LAMBDA { sums[t] = hn::NegMulAdd(errors[k][0], hn::Set(df, shares[t]), sums[t]); });
     }
     repeat<kTargets>([&](size_t t) LFM_LAMBDA { x[j + t] = sums[t]; });
   }
@@ -92,7 +101,7 @@ template <class Format>
 HWY_NOINLINE float round_lanes(VF* x, const Feedback& feedback, uint8_t* bytes) {
   using Grid = typename Format::Grid;
   constexpr size_t kGroup = Format::kGroup;
-  constexpr bool kTwoLevels = kBlockGroups<Format> > 1;
+  constexpr bool kTwoLevels = kBlockGroups < Format >> 1;
   const size_t columns = feedback.weights.size();
   FittedAs<Format> block;
   block.units = {hn::Zero(df), hn::Zero(df)};
@@ -121,7 +130,8 @@ HWY_NOINLINE float round_lanes(VF* x, const Feedback& feedback, uint8_t* bytes) 
     total = hn::Add(total, costs[0]);
     for (size_t i = 0; i < kGroup; ++i) {
       VF value = hn::Sub(x[first + i], errors[i][0]);
-      for (size_t k = 0; k < i; ++k) value = hn::NegMulAdd(errors[k][0], hn::Set(df, group.carry[k * columns + i]), value);
+      for (size_t k = 0; k < i; ++k)
+        value = hn::NegMulAdd(errors[k][0], hn::Set(df, group.carry[k * columns + i]), value);
       round_to_codes<Grid, 1>(&value, fits[0], block.codes + (first + i) % Format::kBlock);
     }
     pass_on(feedback, first, kGroup, errors, x);
@@ -178,9 +188,10 @@ double encode_with_feedback(Type type, const Feedback& feedback, std::span<const
   const size_t columns = feedback.weights.size();
   const bool fits = columns > 0 && columns <= kFeedbackColumns && columns % info(type).block_values == 0 &&
                     values.size() % columns == 0 && bytes.size() == bytes_for(type, values.size());
-  const double cost = !fits ? -1
-                            : HWY_DYNAMIC_DISPATCH(feedback_kernel)(type, feedback, values.data(), values.size() / columns,
-                                                                    reinterpret_cast<uint8_t*>(bytes.data()));
+  const double cost =
+      !fits ? -1
+            : HWY_DYNAMIC_DISPATCH(feedback_kernel)(type, feedback, values.data(), values.size() / columns,
+                                                    reinterpret_cast<uint8_t*>(bytes.data()));
   if (cost < 0) throw std::invalid_argument("encode_with_feedback: the type has no encoder, or sizes disagree");
   return cost;
 }

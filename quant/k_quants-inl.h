@@ -111,7 +111,16 @@ struct AffineK : BlockFormat<kId, 256, 16 + 32 * kBits, 32, (1 << kBits) - 1, 0>
 
   static HWY_INLINE Fit fit(const VF* x, const VF* weights) {
     constexpr float kClip = -0.35F, kFree = 0.3F;
-    return fit_affine<kTop, 32, true>(x, weights, {{0, 0}, {kClip, 0}, {0, kClip}, {kClip, kClip}, {kFree, 0}, {0, kFree}, {kFree, kClip}, {kClip, kFree}, {kFree, kFree}});
+    return fit_affine<kTop, 32, true>(x, weights,
+                                      {{0, 0},
+                                       {kClip, 0},
+                                       {0, kClip},
+                                       {kClip, kClip},
+                                       {kFree, 0},
+                                       {0, kFree},
+                                       {kFree, kClip},
+                                       {kClip, kFree},
+                                       {kFree, kFree}});
   }
 
   static HWY_INLINE void store(Fitted<256, 8>& block, BlockWriter out) {
@@ -153,7 +162,9 @@ struct Q6_K : BlockFormat<Type::Q6_K, 256, 210, 16, 63, 32> {
   static constexpr int kLowestScale = -128, kHighestScale = 127;
 
   static HWY_INLINE Fit fit(const VF* x, const VF* weights) {
-    return {fit_symmetric<Grid, 16>(x, weights, {1, 0.988F, 1.012F, 0.976F, 0.964F, 0.952F, 0.94F, 0.928F, 0.916F, 0.904F}), hn::Zero(df)};
+    return {
+        fit_symmetric<Grid, 16>(x, weights, {1, 0.988F, 1.012F, 0.976F, 0.964F, 0.952F, 0.94F, 0.928F, 0.916F, 0.904F}),
+        hn::Zero(df)};
   }
 
   static HWY_INLINE void store(Fitted<256, 16>& block, BlockWriter out) {

@@ -78,11 +78,13 @@ struct NibbleBlock : BlockFormat<kId, 32, 18 + (kAffine ? 2 : 0) + (kBits - 4) *
 
   static HWY_INLINE Fit fit(const VF* x, const VF* weights) {
     if constexpr (kAffine) {
-      return fit_affine<kTop, 32, false>(x, weights, {{0, 0}, {-0.35F, 0}, {0, -0.35F}, {-0.35F, -0.35F}, {0.2F, 0.2F}});
+      return fit_affine<kTop, 32, false>(x, weights,
+                                         {{0, 0}, {-0.35F, 0}, {0, -0.35F}, {-0.35F, -0.35F}, {0.2F, 0.2F}});
     } else {
       constexpr float kStep = 0.5F / (kTop + 1);
       return {fit_symmetric<Grid, 32>(
-          x, weights, {1, 1 - kStep, 1 + kStep, 1 - 2 * kStep, 1 + 2 * kStep, 1 - 3 * kStep, 1 - 4 * kStep}), hn::Zero(df)};
+                  x, weights, {1, 1 - kStep, 1 + kStep, 1 - 2 * kStep, 1 + 2 * kStep, 1 - 3 * kStep, 1 - 4 * kStep}),
+              hn::Zero(df)};
     }
   }
 

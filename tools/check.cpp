@@ -109,7 +109,8 @@ class Check final : public Command {
   bool values_ = false, settings_ = false;
 };
 
-const Register<Check> kCheck("check", "List every problem in one model, each with its fix", "lfmtool check ./checkpoint --values");
+const Register<Check> kCheck("check", "List every problem in one model, each with its fix",
+                             "lfmtool check ./checkpoint --values");
 
 }  // namespace
 }  // namespace lfm::cli

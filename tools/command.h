@@ -49,7 +49,9 @@ std::vector<CommandEntry>& commands();
 /// One of these at namespace scope adds a command to the program.
 template <class Kind>
 struct Register {
-  Register(const char* name, const char* summary, const char* example) { commands().push_back({name, summary, example, std::make_unique<Kind>()}); }
+  Register(const char* name, const char* summary, const char* example) {
+    commands().push_back({name, summary, example, std::make_unique<Kind>()});
+  }
 };
 
 }  // namespace lfm::cli

@@ -30,28 +30,29 @@ Part parse_part(const std::string& text) {
 class Convert final : public Command {
  public:
   std::vector<Argument> arguments() override {
-    return {{"SOURCE", &source_, "A folder, a file, a Hub name or a URL"},
-            {"-o,--output", &output_, "A name ending in .gguf or .lfm, or a folder for safetensors"},
-            {"--type", &types_,
-             fmt::format("One or more, with commas, of: {} (default: source)", fmt::join(preset_names(), " "))},
-            {"--recipe", &recipes_, "An INI file that gives tensors their types"},
-            {"--lora", &lora_, "A PEFT adapter to merge: its folder or Hub name"},
-            {"--calibrate", &calibrate_, "Run the model over text, and choose types and roundings that change it least"},
-            {"--size", &size_, "With --calibrate: the file's size, such as 1.5GB, in place of a type's"},
-            {"--keep-types", &keep_types_, "With --calibrate: keep the preset's own types"},
-            {"--calibration-text", &calibration_text_, "Calibrate on this file, not on the built-in text"},
-            {"--calibration-tokens", &calibration_tokens_, "Use at most this many tokens of it (default: 32768)"},
-            {"--save-recipe", &save_recipe_, "With --calibrate: write the chosen types to this file"},
-            {"--imatrix", &imatrix_, "Weigh columns by this importance matrix of llama.cpp's"},
-            {"--save-imatrix", &save_imatrix_, "With --calibrate: write an importance matrix to this file"},
-            {"--head-sym", &head_sym_, "With int8hu: let the head use all 256 levels"},
-            {"--compress", &compress_, "Compress a bundle, without loss"},
-            {"--split-size", &split_size_, "Split a GGUF into files of at most this size, such as 45GB"},
-            {"--part", &part_, "K/N: write only the Kth of N split files"},
-            {"--verify", &verify_, "Verify each output against the source, and keep none unless all pass"},
-            {"--dry-run", &dry_run_, "Print the plan and write nothing"},
-            {"--tensors", &list_tensors_, "List each tensor's type"},
-            {"--force", &force_, "Replace an existing output"}};
+    return {
+        {"SOURCE", &source_, "A folder, a file, a Hub name or a URL"},
+        {"-o,--output", &output_, "A name ending in .gguf or .lfm, or a folder for safetensors"},
+        {"--type", &types_,
+         fmt::format("One or more, with commas, of: {} (default: source)", fmt::join(preset_names(), " "))},
+        {"--recipe", &recipes_, "An INI file that gives tensors their types"},
+        {"--lora", &lora_, "A PEFT adapter to merge: its folder or Hub name"},
+        {"--calibrate", &calibrate_, "Run the model over text, and choose types and roundings that change it least"},
+        {"--size", &size_, "With --calibrate: the file's size, such as 1.5GB, in place of a type's"},
+        {"--keep-types", &keep_types_, "With --calibrate: keep the preset's own types"},
+        {"--calibration-text", &calibration_text_, "Calibrate on this file, not on the built-in text"},
+        {"--calibration-tokens", &calibration_tokens_, "Use at most this many tokens of it (default: 32768)"},
+        {"--save-recipe", &save_recipe_, "With --calibrate: write the chosen types to this file"},
+        {"--imatrix", &imatrix_, "Weigh columns by this importance matrix of llama.cpp's"},
+        {"--save-imatrix", &save_imatrix_, "With --calibrate: write an importance matrix to this file"},
+        {"--head-sym", &head_sym_, "With int8hu: let the head use all 256 levels"},
+        {"--compress", &compress_, "Compress a bundle, without loss"},
+        {"--split-size", &split_size_, "Split a GGUF into files of at most this size, such as 45GB"},
+        {"--part", &part_, "K/N: write only the Kth of N split files"},
+        {"--verify", &verify_, "Verify each output against the source, and keep none unless all pass"},
+        {"--dry-run", &dry_run_, "Print the plan and write nothing"},
+        {"--tensors", &list_tensors_, "List each tensor's type"},
+        {"--force", &force_, "Replace an existing output"}};
   }
 
   Outcome run(const Common& common) override {
@@ -123,7 +124,8 @@ class Convert final : public Command {
     calibration.keep_types = keep_types_;
     calibration.device = common.device;
     calibration.most_tokens = calibration_tokens_.value_or(calibration.most_tokens);
-    if (calibration.most_tokens < 1) throw Error("--calibration-tokens", "zero tokens calibrate nothing", "Give some thousands");
+    if (calibration.most_tokens < 1)
+      throw Error("--calibration-tokens", "zero tokens calibrate nothing", "Give some thousands");
     if (calibration_text_) calibration.text = open_local_file(*calibration_text_);
     if (size_) calibration.size = parse_size(*size_, "--size");
     if ((size_ || save_recipe_) && options.recipes.size() > 1)
@@ -137,11 +139,14 @@ class Convert final : public Command {
   /// Opened before the long work, so that a name that cannot be written costs nothing.
   std::unique_ptr<OutputFile> open_side_file(const std::optional<std::string>& path) const {
     if (!path || dry_run_) return nullptr;
-    for (const auto& other : {output_, calibration_text_, imatrix_, &path == &save_recipe_ ? save_imatrix_ : save_recipe_}) {
-      if (other && std::filesystem::weakly_canonical(std::filesystem::absolute(*other)) == std::filesystem::weakly_canonical(std::filesystem::absolute(*path)))
+    for (const auto& other :
+         {output_, calibration_text_, imatrix_, &path == &save_recipe_ ? save_imatrix_ : save_recipe_}) {
+      if (other && std::filesystem::weakly_canonical(std::filesystem::absolute(*other)) ==
+                       std::filesystem::weakly_canonical(std::filesystem::absolute(*path)))
         throw Error(*path, "two options name this file", "Choose another name");
     }
-    if (std::filesystem::exists(*path) && !force_) throw Error(*path, "the file already exists", "Add --force to replace it");
+    if (std::filesystem::exists(*path) && !force_)
+      throw Error(*path, "the file already exists", "Add --force to replace it");
     return std::make_unique<OutputFile>(*path);
   }
 
@@ -184,7 +189,8 @@ class Convert final : public Command {
   bool head_sym_ = false, compress_ = false, dry_run_ = false, list_tensors_ = false, force_ = false, verify_ = false;
 };
 
-const Register<Convert> kConvert("convert", "Convert a model to GGUF, a bundle or safetensors", "lfmtool convert ./checkpoint -o model.gguf --type q4_k_m --calibrate");
+const Register<Convert> kConvert("convert", "Convert a model to GGUF, a bundle or safetensors",
+                                 "lfmtool convert ./checkpoint -o model.gguf --type q4_k_m --calibrate");
 
 }  // namespace
 }  // namespace lfm::cli

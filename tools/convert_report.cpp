@@ -89,7 +89,8 @@ void print_types_by_role(const Artifact& artifact) {
     if (!is_quantizable(planned.source.role)) continue;
     Row& row = roles[planned.source.role];
     if (row.name.empty()) row.name = planned.source.tensor.name;
-    if (const size_t at = row.name.find(fmt::format(".{}.", planned.source.layer)); row.counts.empty() && at != std::string::npos)
+    if (const size_t at = row.name.find(fmt::format(".{}.", planned.source.layer));
+        row.counts.empty() && at != std::string::npos)
       row.name.erase(0, row.name.find('.', at + 1) + 1);
     auto& [type, count] = row.counts[bits_per_value(planned.encoding.type)];
     type = planned.encoding.type;
@@ -98,7 +99,8 @@ void print_types_by_role(const Artifact& artifact) {
   std::vector<std::vector<std::string>> rows;
   for (const auto& [role, row] : roles) {
     std::vector<std::string> parts;
-    for (const auto& [bits, entry] : row.counts) parts.push_back(fmt::format("{} {}", entry.second, name_of(entry.first)));
+    for (const auto& [bits, entry] : row.counts)
+      parts.push_back(fmt::format("{} {}", entry.second, name_of(entry.first)));
     rows.push_back({row.name, fmt::format("{}", fmt::join(parts, ", "))});
   }
   print_line();
@@ -107,9 +109,15 @@ void print_types_by_role(const Artifact& artifact) {
 
 Json calibration_json(const CalibrationReport& report) {
   const Coverage& coverage = report.coverage;
-  Json json = {{"tokens", report.tokens}, {"survey_seconds", report.survey_seconds}, {"fit_seconds", report.fit_seconds}, {"experts", nullptr}};
+  Json json = {{"tokens", report.tokens},
+               {"survey_seconds", report.survey_seconds},
+               {"fit_seconds", report.fit_seconds},
+               {"experts", nullptr}};
   if (coverage.experts > 0) {
-    json["experts"] = {{"count", coverage.experts}, {"unseen", coverage.unseen}, {"thin", coverage.thin}, {"fewest_tokens", coverage.fewest_tokens}};
+    json["experts"] = {{"count", coverage.experts},
+                       {"unseen", coverage.unseen},
+                       {"thin", coverage.thin},
+                       {"fewest_tokens", coverage.fewest_tokens}};
   }
   return json;
 }
@@ -120,7 +128,8 @@ void print_calibration(const CalibrationReport& report) {
   const Coverage& coverage = report.coverage;
   if (coverage.experts == 0) return;
   print_line(fmt::format("Of {} experts, {} saw too few tokens to gain much, and {} none. The fewest was {}.",
-                         grouped(coverage.experts), grouped(coverage.thin), grouped(coverage.unseen), grouped(coverage.fewest_tokens)));
+                         grouped(coverage.experts), grouped(coverage.thin), grouped(coverage.unseen),
+                         grouped(coverage.fewest_tokens)));
 }
 
 }  // namespace lfm::cli

@@ -214,7 +214,8 @@ class Diff final : public Command {
   bool values_ = false, all_ = false;
 };
 
-const Register<Diff> kDiff("diff", "Compare two models: ledgers, config, tensors, tokenizer and template", "lfmtool diff ./base ./tuned --values");
+const Register<Diff> kDiff("diff", "Compare two models: ledgers, config, tensors, tokenizer and template",
+                           "lfmtool diff ./base ./tuned --values");
 
 }  // namespace
 }  // namespace lfm::cli

@@ -69,7 +69,8 @@ class Edit final : public Command {
   EditOptions options_;
 };
 
-const Register<Edit> kEdit("edit", "Change the metadata of GGUF files", "lfmtool edit model.gguf --set general.name=Mine");
+const Register<Edit> kEdit("edit", "Change the metadata of GGUF files",
+                           "lfmtool edit model.gguf --set general.name=Mine");
 
 }  // namespace
 }  // namespace lfm::cli

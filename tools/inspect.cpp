@@ -210,7 +210,8 @@ class Inspect final : public Command {
 };
 
 const Register<Inspect> kInspect("inspect",
-                                 "Show a model's parameters, layers, cache and bytes per token from its headers", "lfmtool inspect HuggingFaceTB/SmolLM2-1.7B-Instruct --as q4_k_m");
+                                 "Show a model's parameters, layers, cache and bytes per token from its headers",
+                                 "lfmtool inspect HuggingFaceTB/SmolLM2-1.7B-Instruct --as q4_k_m");
 
 }  // namespace
 }  // namespace lfm::cli

@@ -63,8 +63,14 @@ int run(int argc, char** argv) {
   CLI::App app("Inspect, convert, verify and run language models.", "lfmtool");
   app.set_version_flag("--version", LFM_VERSION);
   // CLI11 prints the message of this exception as it is, and ends with success.
- app.add_flag_callback("--manual", [&] { throw CLI::CallForVersion(manual_page(pages_of(app), LFM_VERSION), 0); }, "Print the man page")->trigger_on_parse();
-  app.add_flag_callback("--completion", [&] { throw CLI::CallForVersion(bash_completion(pages_of(app)), 0); }, "Print completions for bash")->trigger_on_parse();
+  app.add_flag_callback(
+         "--manual", [&] { throw CLI::CallForVersion(manual_page(pages_of(app), LFM_VERSION), 0); },
+         "Print the man page")
+      ->trigger_on_parse();
+  app.add_flag_callback(
+         "--completion", [&] { throw CLI::CallForVersion(bash_completion(pages_of(app)), 0); },
+         "Print completions for bash")
+      ->trigger_on_parse();
   app.require_subcommand(1);
   Common common;
   std::string device = "auto";

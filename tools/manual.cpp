@@ -31,11 +31,14 @@ lfmtool \- inspect, convert, verify and run language models
 A source is a file, a folder, a Hugging Face name such as \fIowner/repo\fR, or a URL.
 Results go to standard output, and progress and warnings to standard error.
 .SH COMMANDS
-)", version);
+)",
+                                 version);
   for (const CommandPage& command : pages) {
-    page += fmt::format(".SS {}\n{}.\n.PP\n.RS\n.EX\n{}\n.EE\n.RE\n", command.name, roff(command.summary), roff(command.example));
+    page += fmt::format(".SS {}\n{}.\n.PP\n.RS\n.EX\n{}\n.EE\n.RE\n", command.name, roff(command.summary),
+                        roff(command.example));
     for (const CommandPage::Option& option : command.options)
-      page += fmt::format(".TP\n\\fB{}\\fR{}\n{}\n", roff(option.names), option.takes_value ? " \\fIVALUE\\fR" : "", roff(option.help));
+      page += fmt::format(".TP\n\\fB{}\\fR{}\n{}\n", roff(option.names), option.takes_value ? " \\fIVALUE\\fR" : "",
+                          roff(option.help));
   }
   return page + R"(.SH EXIT STATUS
 0 when done; 1 when a model fails \fBcheck\fR or \fBverify\fR, or \fBdiff\fR finds a difference; 2 when the job cannot be done.
@@ -69,7 +72,8 @@ std::string bash_completion(const std::vector<CommandPage>& pages) {
   fi
   COMPREPLY=($(compgen -W "$words" -- "$word"))
 }}
-complete -o default -F _lfmtool lfmtool)sh", names, types.substr(1), cases);
+complete -o default -F _lfmtool lfmtool)sh",
+                     names, types.substr(1), cases);
 }
 
 }  // namespace lfm::cli

@@ -57,7 +57,8 @@ class Tokenize final : public Command {
   bool chat_ = false;
 };
 
-const Register<Tokenize> kTokenize("tokenize", "Print the token ids of a text", "lfmtool tokenize model.gguf -p 'Hello, world'");
+const Register<Tokenize> kTokenize("tokenize", "Print the token ids of a text",
+                                   "lfmtool tokenize model.gguf -p 'Hello, world'");
 
 }  // namespace
 }  // namespace lfm::cli

@@ -94,7 +94,8 @@ class Verify final : public Command {
   VerifyOptions options_;
 };
 
-const Register<Verify> kVerify("verify", "Test that a file works, and that it is its source's model", "lfmtool verify model.gguf --against ./checkpoint");
+const Register<Verify> kVerify("verify", "Test that a file works, and that it is its source's model",
+                               "lfmtool verify model.gguf --against ./checkpoint");
 
 }  // namespace
 }  // namespace lfm::cli

@@ -170,7 +170,8 @@ Json verification_json(const Verification& result) {
                                 {"status", name_of(stage->status())},
                                 {"summary", stage->summary},
                                 {"failures", stage->failures},
-                                {"warnings", stage->warnings}, {"seconds", stage->seconds}});
+                                {"warnings", stage->warnings},
+                                {"seconds", stage->seconds}});
   }
   if (const auto& gate = result.gate) {
     report["gate"] = {{"positions", gate->positions},

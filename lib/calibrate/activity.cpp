@@ -99,7 +99,9 @@ Activities read_imatrix(const SourcePtr& file, const Model& model) {
     const Activity wanted(weight);
     if (found.counts.size() == 1) found.counts.resize(wanted.counts.size(), found.counts[0]);
     if (found.sums.size() != wanted.sums.size() || found.counts.size() != wanted.counts.size()) {
-      throw Error(file->name(), fmt::format("it has {} values for {}, which needs {}", found.sums.size(), name, wanted.sums.size()), kFix);
+      throw Error(file->name(),
+                  fmt::format("it has {} values for {}, which needs {}", found.sums.size(), name, wanted.sums.size()),
+                  kFix);
     }
     const auto is_sound = [](float value) { return value >= 0 && std::isfinite(value); };
     if (!std::ranges::all_of(found.sums, is_sound) || !std::ranges::all_of(found.counts, is_sound))
@@ -124,7 +126,11 @@ std::string write_imatrix(const Activities& activities, const Model& model, cons
   for (const auto& [key, activity] : activities) {
     const std::string name = model.family->gguf_name(key.second, key.first);
     const int64_t experts = std::ssize(activity.counts);
-    tensors.emplace_back(constant(name + std::string(kSums), key.second == Role::RecurrentOut ? reordered(activity.sums, model, true) : activity.sums)).shape = {experts, activity.columns};
+    tensors
+        .emplace_back(constant(name + std::string(kSums), key.second == Role::RecurrentOut
+                                                              ? reordered(activity.sums, model, true)
+                                                              : activity.sums))
+        .shape = {experts, activity.columns};
     tensors.emplace_back(constant(name + std::string(kCounts), activity.counts)).shape = {experts, 1};
   }
   GgufLayout layout = lay_out_gguf(metadata, tensors);

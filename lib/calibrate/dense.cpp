@@ -55,13 +55,15 @@ void add_product(View out, ConstView left, ConstView right, ProductOptions optio
   cpu::Buffer<std::byte> stored;
   const int64_t left_parts = parts(left.rows, kLeftRows);
   for (int64_t start = 0; start < left.columns; start += kDepth) {
-    const int64_t depth = std::min(kDepth, left.columns - start), padded = parts(depth, cpu::kRunValues) * cpu::kRunValues;
+    const int64_t depth = std::min(kDepth, left.columns - start),
+                  padded = parts(depth, cpu::kRunValues) * cpu::kRunValues;
     // The extra line keeps the rows out of one another's cache sets.
     const auto used_bytes = static_cast<int64_t>(bytes_for(type, padded)), row_bytes = used_bytes + 64;
     std::byte* weights = stored.reserve(right.rows * row_bytes);
     pool.for_each(parts(right.rows, kRightRows), [&](int64_t task, int thread) {
       const int64_t first = task * kRightRows;
-      const ConstView rows = right.column_range(start, depth).row_range(first, std::min(kRightRows, right.rows - first));
+      const ConstView rows =
+          right.column_range(start, depth).row_range(first, std::min(kRightRows, right.rows - first));
       for_each_row(rows, padded, scratch[thread], [&](int64_t row, const float* values) {
         encode({type}, std::span(values, padded), std::span(weights + (first + row) * row_bytes, used_bytes));
       });

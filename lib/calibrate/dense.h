@@ -20,7 +20,9 @@ struct BasicView {
   BasicView row_range(int64_t first, int64_t count) const {
     return {data + first * row_stride, count, columns, row_stride, column_stride};
   }
-  BasicView column_range(int64_t first, int64_t count) const { return transposed().row_range(first, count).transposed(); }
+  BasicView column_range(int64_t first, int64_t count) const {
+    return transposed().row_range(first, count).transposed();
+  }
   operator BasicView<const Value>() const { return {data, rows, columns, row_stride, column_stride}; }
 };
 using View = BasicView<float>;

@@ -47,7 +47,8 @@ float dot_kernel(const float* a, const float* b, size_t count) {
 
 void multiply_each_kernel(float* values, size_t count, const float* factors, float factor) {
   for_lanes(count, [&](auto d, size_t i) LFM_LAMBDA {
-    hn::StoreU(hn::Mul(hn::Mul(hn::LoadU(d, values + i), hn::LoadU(d, factors + i)), hn::Set(d, factor)), d, values + i);
+    hn::StoreU(hn::Mul(hn::Mul(hn::LoadU(d, values + i), hn::LoadU(d, factors + i)), hn::Set(d, factor)), d,
+               values + i);
   });
 }
 
@@ -89,7 +90,8 @@ void add_squares(std::span<const float> values, float factor, float* sums) {
 float divergence_of_logits(std::span<const float> right, std::span<const float> other) {
   const int64_t count = std::ssize(right);
   std::vector<float> shares(right.begin(), right.end()), other_shares(other.begin(), other.end());
-  const double total = cpu::exponentiate(shares.data(), count), other_total = cpu::exponentiate(other_shares.data(), count);
+  const double total = cpu::exponentiate(shares.data(), count),
+               other_total = cpu::exponentiate(other_shares.data(), count);
   const double shift = std::ranges::max(right) - std::ranges::max(other);  // Each total is relative to its largest.
   std::ranges::copy(right, other_shares.begin());
   cpu::add_scaled(other.data(), -1, count, other_shares.data());

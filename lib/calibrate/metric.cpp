@@ -23,7 +23,8 @@ bool damp(Dense& products, int64_t tokens, float plain_share) {
   const auto median = diagonal.begin() + std::ssize(diagonal) / 2;
   std::ranges::nth_element(diagonal, median);
   // Sampling noise in the correlations grows with the root of columns over tokens.
-  const float share = std::max(kDamping * std::sqrt(static_cast<float>(products.rows) / static_cast<float>(tokens)), kLeastDamping);
+  const float share =
+      std::max(kDamping * std::sqrt(static_cast<float>(products.rows) / static_cast<float>(tokens)), kLeastDamping);
   for (int64_t i = 0; i < products.rows; ++i)
     products.view().at(i, i) += share * products.view().at(i, i) + (share / 3 + plain_share) * *median;
   return true;
@@ -71,7 +72,7 @@ Metric::Metric(int64_t columns) {
 }
 
 Metric::Metric(Dense products, int64_t columns, int64_t tokens, float plain_share, ThreadPool& pool) : Metric(columns) {
- if (!damp(products, tokens, plain_share)) return;
+  if (!damp(products, tokens, plain_share)) return;
   carry_ = std::move(products);
   for (auto block = blocks_.rbegin(); block != blocks_.rend(); ++block) {
     const View rows = carry_.view().row_range(block->first, block->count), before = rows.column_range(0, block->first);
@@ -80,8 +81,8 @@ Metric::Metric(Dense products, int64_t columns, int64_t tokens, float plain_shar
     if (block->first == 0) break;
     Dense whitened(block->first, block->count);
     add_product(whitened.view(), before.transposed(), block->root.view(), {}, pool);
-    add_product(carry_.view().row_range(0, block->first).column_range(0, block->first), whitened.view(), whitened.view(),
-                {.factor = -1, .lower = true}, pool);
+    add_product(carry_.view().row_range(0, block->first).column_range(0, block->first), whitened.view(),
+                whitened.view(), {.factor = -1, .lower = true}, pool);
     clear(before);
     add_product(before, block->root.view().transposed(), whitened.view(), {}, pool);
   }
@@ -112,8 +113,10 @@ double Metric::fit(const Dense& weights, Pull pull, Type type, std::span<std::by
   } else {
     solve(changes, pool);
     for (int64_t row = 0; row < weights.rows; ++row) {
-      const float most = pull.most * std::sqrt(sum_of_squares(weights.row(row))), size = std::sqrt(sum_of_squares(changes.row(row)));
-      if (size > most) cpu::add_scaled(changes.row(row).data(), most / size - 1, changes.columns, changes.row(row).data());
+      const float most = pull.most * std::sqrt(sum_of_squares(weights.row(row))),
+                  size = std::sqrt(sum_of_squares(changes.row(row)));
+      if (size > most)
+        cpu::add_scaled(changes.row(row).data(), most / size - 1, changes.columns, changes.row(row).data());
     }
   }
   // Each block's place holds what is to be added to it until it is rounded, and its errors afterwards.
@@ -124,7 +127,8 @@ double Metric::fit(const Dense& weights, Pull pull, Type type, std::span<std::by
     const View own = errors.column_range(block.first, block.count);
     if (carry_.rows > 0) {
       add_product(own, errors.column_range(0, block.first),
-                  carry_.view().row_range(block.first, block.count).column_range(0, block.first), {.rounded = true}, pool);
+                  carry_.view().row_range(block.first, block.count).column_range(0, block.first), {.rounded = true},
+                  pool);
     }
     pool.for_each(std::ssize(costs), [&](int64_t task, int /*thread*/) {
       const int64_t top = task * kRowsPerTask, count = std::min(kRowsPerTask, weights.rows - top);

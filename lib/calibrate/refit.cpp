@@ -190,7 +190,8 @@ class Fitter {
 
 /// The model with a layer's matrices computed once and held in BF16, which runs fastest and is all but exact.
 Model with_layer_held(Model model, int layer, ThreadPool& pool) {
-  for (Weight& weight : std::ranges::equal_range(model.weights, layer, {}, &Weight::layer)) {
+  for (Weight& weight : model.weights) {
+    if (weight.layer != layer) continue;
     if (!is_quantizable(weight.role)) continue;
     const Tensor source = weight.tensor;
     weight.tensor = make_tensor(source, Type::BF16, [&](MutableBytes bytes) {

@@ -65,7 +65,8 @@ std::vector<Weight> weights_reading(const Model& model, int layer, Input input) 
   if (input == Input::FinalNorm && model.find(Role::Head) == nullptr)
     return {{Role::Embedding, kNoLayer, model.head()}};
   std::vector<Weight> weights;
-  for (const Weight& weight : std::ranges::equal_range(model.weights, layer, {}, &Weight::layer)) {
+  for (const Weight& weight : model.weights) {
+    if (weight.layer != layer) continue;
     if (is_quantizable(weight.role) && input_of(weight.role) == input) weights.push_back(weight);
   }
   return weights;
@@ -96,15 +97,17 @@ Tensor make_tensor(const Tensor& like, Type type, const std::function<void(Mutab
 }
 
 Model with_layer_read(Model model, int layer) {
-  for (Weight& weight : std::ranges::equal_range(model.weights, layer, {}, &Weight::layer)) {
+  for (Weight& weight : model.weights) {
+    if (weight.layer != layer) continue;
     const Tensor& stored = weight.tensor;
     weight.tensor = make_tensor(stored, stored.type, [&](MutableBytes bytes) { stored.read_rows(0, bytes); });
   }
   return model;
 }
 
-void replace(Model& model, int layer, Role role, Tensor tensor) {
-  for (Weight& weight : std::ranges::equal_range(model.weights, layer, {}, &Weight::layer)) {
+void replace(Model& model, int layer, Role role, const Tensor& tensor) {
+  for (Weight& weight : model.weights) {
+    if (weight.layer != layer) continue;
     if (weight.role == role) weight.tensor = tensor;
   }
 }

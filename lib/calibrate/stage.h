@@ -65,6 +65,6 @@ Tensor make_tensor(const Tensor& like, Type type, const std::function<void(Mutab
 /// The model with a layer read into memory. Mapped instead, every layer would stay resident after its turn.
 Model with_layer_read(Model model, int layer);
 
-void replace(Model& model, int layer, Role role, Tensor tensor);
+void replace(Model& model, int layer, Role role, const Tensor& tensor);
 
 }  // namespace lfm

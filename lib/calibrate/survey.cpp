@@ -177,7 +177,7 @@ class Surveyor {
       const int64_t columns = tensor.row_length(), experts = is_expert(weight.role) ? tensor.shape.front() : 1;
       Part part = part_for(weight);
       if (part.options.empty()) continue;
-      Tensor rounded = make_tensor(tensor, Type::BF16, [&](MutableBytes bytes) {
+      const Tensor rounded = make_tensor(tensor, Type::BF16, [&](MutableBytes bytes) {
         for (int32_t expert = 0; expert < experts; ++expert) {
           const std::vector<float> factors = factors_of(weight, expert, std::span(rescalings_).subspan(earlier));
           const int32_t own = is_expert(weight.role) ? expert : kShared;
@@ -193,7 +193,7 @@ class Surveyor {
       });
       make_relative(part.options);
       Model changed = model_;
-      replace(changed, layer, weight.role, std::move(rounded));
+      replace(changed, layer, weight.role, rounded);
       try_matrix(changed, std::move(part));
     }
   }

@@ -52,7 +52,8 @@ std::string built_in_calibration_text(const Vocabulary& vocabulary) {
     text += "\n";
   }
   for (const std::vector<ChatMessage>& chat : built_in_chats()) {
-    if (Findings().attempt("template", [&] { text += render_chat(vocabulary, chat, {.add_generation_prompt = false}); }))
+    if (Findings().attempt("template",
+                           [&] { text += render_chat(vocabulary, chat, {.add_generation_prompt = false}); }))
       continue;
     for (const ChatMessage& message : chat) text += message.role + ": " + message.content + "\n\n";
   }

@@ -17,7 +17,9 @@ constexpr const char* kGenerationConfig = "generation_config.json";
 constexpr const char* kCard = "README.md";
 constexpr std::string_view kAssetNames[] = {kConfig,
                                             kGenerationConfig,
-                                            kCard, kCalibrationAsset, "tokenizer.json",
+                                            kCard,
+                                            kCalibrationAsset,
+                                            "tokenizer.json",
                                             "tokenizer_config.json",
                                             "special_tokens_map.json",
                                             "added_tokens.json",
@@ -175,7 +177,7 @@ GgufMetadata metadata_for(const Checkpoint& source, const Plan& plan) {
                      metadata);
   }
   if (!plan.model.calibration.empty()) metadata.set(kCalibrationKey, plan.model.calibration);
- metadata.set("general.quantization_version", uint32_t{2});
+  metadata.set("general.quantization_version", uint32_t{2});
   if (const std::optional<uint32_t> label = plan.file_type()) metadata.set("general.file_type", *label);
   return metadata;
 }

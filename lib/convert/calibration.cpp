@@ -40,14 +40,16 @@ bool chooses_types(const Recipe& recipe, const CalibrationOptions& options) {
 
 Recipe recipe_with(const Recipe& base, const Types& types, const Model& model) {
   // The default is for rows that no block fits.
-  std::string text = fmt::format("[recipe]\nname = {}\nfile_type = {}\ndefault = f16\n\n[types]\n", base.name, base.file_type.value());
+  std::string text =
+      fmt::format("[recipe]\nname = {}\nfile_type = {}\ndefault = f16\n\n[types]\n", base.name, base.file_type.value());
   for (const auto& [key, type] : types)
     text += fmt::format("{} = {}\n", model.family->gguf_name(key.second, key.first), lowercase(name_of(type)));
   return parse_recipe(text, base.where);
 }
 
 /// The bytes that the target leaves to the matrices. `rescaled` has the record that the file will hold.
-uint64_t budget_of(const Model& plain, const Model& rescaled, const CalibrationTarget& target, const CalibrationOptions& options) {
+uint64_t budget_of(const Model& plain, const Model& rescaled, const CalibrationTarget& target,
+                   const CalibrationOptions& options) {
   Types smallest;
   uint64_t matrices = 0;
   for (const Weight& weight : rescaled.weights) {
@@ -56,7 +58,8 @@ uint64_t budget_of(const Model& plain, const Model& rescaled, const CalibrationT
     smallest[{weight.layer, weight.role}] = candidates.front();
     matrices += bytes_for(candidates.front(), weight.tensor.elements());
   }
-  const uint64_t least = target.bytes_of(rescaled, recipe_with(target.recipe, smallest, rescaled)) + kSlackBytes * smallest.size();
+  const uint64_t least =
+      target.bytes_of(rescaled, recipe_with(target.recipe, smallest, rescaled)) + kSlackBytes * smallest.size();
   const uint64_t size = options.size.value_or(target.bytes_of(plain, target.recipe));
   if (options.size && size < least) {
     throw Error("--size", fmt::format("the smallest types take {} bytes", least), "Give at least that");
@@ -81,7 +84,8 @@ Coverage coverage_of(const Activities& activities) {
 /// A record as long as the real one will be.
 std::string blank_record(const Model& model) {
   std::vector<Rescaling> rescalings;
-  for (const Junction& junction : junctions_of(model)) rescalings.push_back({junction, std::vector<float>(junction.channels, 1)});
+  for (const Junction& junction : junctions_of(model))
+    rescalings.push_back({junction, std::vector<float>(junction.channels, 1)});
   return write_calibration(model, rescalings);
 }
 
@@ -89,16 +93,18 @@ std::string blank_record(const Model& model) {
 
 void require_calibratable(const Model& model, const CalibrationTarget& target, const CalibrationOptions& options) {
   if (block_types(model, target.recipe, target.container).empty() || target.recipe.name == "source")
-    throw Error("--calibrate", "the type " + target.recipe.name + " leaves nothing to calibrate", "Add --type q4_k_m or --size");
+    throw Error("--calibrate", "the type " + target.recipe.name + " leaves nothing to calibrate",
+                "Add --type q4_k_m or --size");
   if (options.size && !chooses_types(target.recipe, options))
-    throw Error("--size", "the types are fixed, and so is the size", "Leave out --recipe, --keep-types or the on-device type");
+    throw Error("--size", "the types are fixed, and so is the size",
+                "Leave out --recipe, --keep-types or the on-device type");
   if (options.size) budget_of(model, with_calibration(model, blank_record(model)), target, options);
 }
 
-std::vector<CalibratedOutput> calibrate(const Checkpoint& source, Model model, std::span<const CalibrationTarget> targets,
-                                        const CalibrationOptions& options, const Activities* imatrix,
-                                        const OutputFile& spill, int threads, const Progress& progress,
-                                        CalibrationReport& report) {
+std::vector<CalibratedOutput> calibrate(const Checkpoint& source, Model model,
+                                        std::span<const CalibrationTarget> targets, const CalibrationOptions& options,
+                                        const Activities* imatrix, const OutputFile& spill, int threads,
+                                        const Progress& progress, CalibrationReport& report) {
   auto started = std::chrono::steady_clock::now();
   model = with_calibration(std::move(model), "");
   const Tokenizer tokenizer(load_vocabulary(source));
@@ -110,7 +116,8 @@ std::vector<CalibratedOutput> calibrate(const Checkpoint& source, Model model, s
   ThreadPool pool(threads);
   const Compute compute(pool, options.device);
 
-  const bool measures = std::ranges::any_of(targets, [&](const CalibrationTarget& target) { return chooses_types(target.recipe, options); });
+  const bool measures = std::ranges::any_of(
+      targets, [&](const CalibrationTarget& target) { return chooses_types(target.recipe, options); });
   const Survey found = survey(model, windows, {measures, imatrix}, compute, progress);
   report.survey_seconds = seconds_since(std::exchange(started, std::chrono::steady_clock::now()));
   // A GGUF cannot state the experts' scale, and folding it in afterwards would round them twice.
@@ -134,7 +141,8 @@ std::vector<CalibratedOutput> calibrate(const Checkpoint& source, Model model, s
       const auto type = types[i].find({weight.layer, weight.role});
       if (type == types[i].end()) continue;
       const uint64_t bytes = bytes_for(type->second, weight.tensor.elements());
-      weight.tensor = {weight.tensor.name, type->second, weight.tensor.shape, nullptr, std::exchange(end, end + bytes), bytes};
+      weight.tensor = {
+          weight.tensor.name, type->second, weight.tensor.shape, nullptr, std::exchange(end, end + bytes), bytes};
     }
   }
   spill.resize(end);
@@ -149,7 +157,8 @@ std::vector<CalibratedOutput> calibrate(const Checkpoint& source, Model model, s
   };
   const Activities activities = refit(model, rescaled, windows, types, deliver, compute, progress);
   report.coverage = coverage_of(activities);
-  report.imatrix = write_imatrix(activities, model, std::filesystem::path(text_name).filename(), report.windows, std::ssize(windows.front()));
+  report.imatrix = write_imatrix(activities, model, std::filesystem::path(text_name).filename(), report.windows,
+                                 std::ssize(windows.front()));
   report.fit_seconds = seconds_since(started);
   return outputs;
 }

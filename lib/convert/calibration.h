@@ -54,9 +54,9 @@ struct CalibrationTarget {
 void require_calibratable(const Model& model, const CalibrationTarget& target, const CalibrationOptions& options);
 
 /// The rounded matrices wait in `spill`, which must outlive the result. `imatrix` may be null.
-std::vector<CalibratedOutput> calibrate(const Checkpoint& source, Model model, std::span<const CalibrationTarget> targets,
-                                        const CalibrationOptions& options, const Activities* imatrix,
-                                        const OutputFile& spill, int threads, const Progress& progress,
-                                        CalibrationReport& report);
+std::vector<CalibratedOutput> calibrate(const Checkpoint& source, Model model,
+                                        std::span<const CalibrationTarget> targets, const CalibrationOptions& options,
+                                        const Activities* imatrix, const OutputFile& spill, int threads,
+                                        const Progress& progress, CalibrationReport& report);
 
 }  // namespace lfm

@@ -128,7 +128,8 @@ std::vector<CalibrationTarget> targets_of(const Checkpoint& source, const Conver
   return targets;
 }
 
-std::vector<Artifact> lay_out_all(const Checkpoint& source, std::span<const CalibratedOutput> outputs, const ConvertOptions& options) {
+std::vector<Artifact> lay_out_all(const Checkpoint& source, std::span<const CalibratedOutput> outputs,
+                                  const ConvertOptions& options) {
   std::vector<Artifact> artifacts;
   std::set<fs::path> paths;
   for (const auto& [model, recipe] : outputs) {
@@ -151,7 +152,8 @@ Conversion plan_conversion(const Checkpoint& source, const Model& model, const C
   if (!options.calibration) return conversion;
   if (options.packaging.part)
     throw Error("--part", "each part would be calibrated apart", "Calibrate once, with --split-size alone");
-  for (const CalibrationTarget& target : targets_of(source, options)) require_calibratable(model, target, *options.calibration);
+  for (const CalibrationTarget& target : targets_of(source, options))
+    require_calibratable(model, target, *options.calibration);
   return conversion;
 }
 
@@ -166,7 +168,8 @@ Converted convert(const Checkpoint& source, Model model, const ConvertOptions& o
     check_free_space(artifacts, copies);
   };
   check_outputs(options.calibration ? 2 : 1);
-  const std::optional<Activities> imatrix = options.imatrix ? std::optional(read_imatrix(options.imatrix, model)) : std::nullopt;
+  const std::optional<Activities> imatrix =
+      options.imatrix ? std::optional(read_imatrix(options.imatrix, model)) : std::nullopt;
   if (options.verify && options.packaging.part)
     throw Error("--verify", "one part of a split model cannot be run", "Use `lfmtool verify` once all parts are there");
   if (source.bundle && options.calibration) require_checksums(*source.bundle, available_cpus(), progress);
@@ -180,8 +183,9 @@ Converted convert(const Checkpoint& source, Model model, const ConvertOptions& o
   std::optional<OutputFile> spill;
   if (options.calibration) {
     spill.emplace(artifacts.front().path.string() + ".rounded");
-    const std::vector<CalibratedOutput> outputs = calibrate(source, model, targets_of(source, options), *options.calibration,
-        imatrix ? &*imatrix : nullptr, *spill, options.threads, progress, result.calibration.emplace());
+    const std::vector<CalibratedOutput> outputs =
+        calibrate(source, model, targets_of(source, options), *options.calibration, imatrix ? &*imatrix : nullptr,
+                  *spill, options.threads, progress, result.calibration.emplace());
     result.artifacts = lay_out_all(source, outputs, options);
     check_outputs(1);
   }
@@ -204,11 +208,12 @@ Converted convert(const Checkpoint& source, Model model, const ConvertOptions& o
   keep_partials(result.resumed);
 
   try {
-    Stream(artifacts, !options.calibration, imatrix ? &*imatrix : nullptr).run(sinks, earlier ? earlier->chunks : 0, threads, progress, [&](int64_t chunks) {
-      if (identity.empty()) return;
-      journal.save(chunks, sinks);
-      keep_partials(true);
-    });
+    Stream(artifacts, !options.calibration, imatrix ? &*imatrix : nullptr)
+        .run(sinks, earlier ? earlier->chunks : 0, threads, progress, [&](int64_t chunks) {
+          if (identity.empty()) return;
+          journal.save(chunks, sinks);
+          keep_partials(true);
+        });
   } catch (const BadValue&) {
     keep_partials(false);
     throw;

@@ -41,12 +41,13 @@ struct Stream::Buffers {
 };
 
 Stream::Stream(std::span<const Artifact> artifacts, bool one_model, const Activities* imatrix) : imatrix_(imatrix) {
- std::map<std::tuple<int, Role, size_t, std::string_view, size_t>, std::vector<Target>> targets;
+  std::map<std::tuple<int, Role, size_t, std::string_view, size_t>, std::vector<Target>> targets;
   for (size_t artifact = 0; artifact < artifacts.size(); ++artifact) {
     for (size_t tensor = 0; tensor < artifacts[artifact].tensors.size(); ++tensor) {
       const PlannedTensor& planned = artifacts[artifact].tensors[tensor];
       const std::string& name = planned.source.tensor.name;  // By length first, which puts experts in their order.
-      targets[{planned.source.layer, planned.source.role, name.size(), name, one_model ? 0 : artifact}].push_back({artifact, tensor, &planned});
+      targets[{planned.source.layer, planned.source.role, name.size(), name, one_model ? 0 : artifact}].push_back(
+          {artifact, tensor, &planned});
     }
   }
   for (auto& [key, list] : targets) {

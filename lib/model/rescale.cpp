@@ -21,7 +21,8 @@ std::string name_of(const Junction& junction, const Model& model) {
 void apply(const Rescaling& rescaling, Model& model) {
   const Junction& junction = rescaling.junction;
   const auto factors = std::make_shared<const std::vector<float>>(rescaling.factors);
-  for (Weight& weight : std::ranges::equal_range(model.weights, junction.layer, {}, &Weight::layer)) {
+  for (Weight& weight : model.weights) {
+    if (weight.layer != junction.layer) continue;
     const int64_t length = weight.tensor.row_length();
     if (weight.role == junction.producer || (weight.role == Role::ValueBias && junction.producer == Role::Value)) {
       const int64_t run = weight.tensor.elements() / junction.channels;
@@ -115,7 +116,8 @@ std::vector<Rescaling> read_calibration(const Model& model, const std::string& r
     words >> letters;
     std::vector<float> factors;
     for (const unsigned char letter : letters) factors.push_back(factor_of[letter]);
-    if (!words || next == junctions.end() || std::ssize(factors) != next->channels || std::ranges::count(factors, 0.0F) > 0)
+    if (!words || next == junctions.end() || std::ssize(factors) != next->channels ||
+        std::ranges::count(factors, 0.0F) > 0)
       throw Error(model.where, "the record of calibration does not fit the model at " + name, "Convert it again");
     rescalings.push_back({*next++, std::move(factors)});
   }

@@ -73,8 +73,8 @@ Recipe preset(std::string_view name) {
   for (const Preset& entry : make_presets()) {
     if (entry.name == lowercase(name)) {
       Recipe recipe = parse_recipe(entry.text, "preset " + entry.name);
- recipe.is_preset = true;
- return recipe;
+      recipe.is_preset = true;
+      return recipe;
     }
   }
   throw Error(std::string(name), "there is no such type",

@@ -110,7 +110,7 @@ class Verifier::Job {
     structure();
     text();
     timed(result_.tensors, &Job::tensors);
- if (file_.model && std::ranges::all_of(checkpoint.tensors, can_run, &Tensor::type)) {
+    if (file_.model && std::ranges::all_of(checkpoint.tensors, can_run, &Tensor::type)) {
       attempt(result_.logits, [&] { program_ = lower(*file_.model, {}, progress_); });
     }
     result_.logits.summary = result_.generation.summary = "the file cannot be run";

@@ -43,7 +43,9 @@ class Bench:
         record = self.work / f"{name}.json"
         if not record.exists():
             started = time.perf_counter()
-            done = subprocess.run(list(map(str, command)), capture_output=True, text=True, errors="replace", check=False)
+            done = subprocess.run(
+                list(map(str, command)), capture_output=True, text=True, errors="replace", check=False
+            )
             if done.returncode != 0:
                 sys.exit(done.stderr[-2000:])
             record.write_text(json.dumps({"seconds": time.perf_counter() - started, "output": done.stdout}))
@@ -99,7 +101,9 @@ def main() -> None:
         return
     timed = bench.calibrate(kinds[:1])
     survey = json.loads(timed["output"])["calibration"]["survey_seconds"]
-    print(f"{kinds[0]}: {timed['seconds']:.0f} s, of which {survey:.0f} s survey; llama.cpp {theirs[kinds[0]][0]:.0f} s")
+    print(
+        f"{kinds[0]}: {timed['seconds']:.0f} s, of which {survey:.0f} s survey; llama.cpp {theirs[kinds[0]][0]:.0f} s"
+    )
     if kinds[1:]:
         bench.calibrate(kinds[1:])
     print("| Size of | MB | Theirs | Mean KL | Theirs | Ratio | 99% | Theirs |\n|---|--:|--:|--:|--:|--:|--:|--:|")

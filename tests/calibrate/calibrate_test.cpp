@@ -180,7 +180,8 @@ TEST_F(Calibrating, ImatrixFilesAgreeWithLlamaCppsAndWeighTheColumns) {
   const fs::path stored = data_path("calibrate/imatrix.gguf");
   run(fmt::format("-o c.gguf --type q8_0 --keep-types --calibrate --calibration-text '{}' --save-imatrix ours.gguf",
                   data_path("calibrate/text.txt").string()));
-  const Activities theirs = read(stored), older = read(data_path("calibrate/imatrix.dat")), ours = read(dir / "ours.gguf");
+  const Activities theirs = read(stored), older = read(data_path("calibrate/imatrix.dat")),
+                   ours = read(dir / "ours.gguf");
   ASSERT_EQ(theirs.size(), 24U);
   EXPECT_TRUE(ours.contains({kNoLayer, Role::Embedding}));
   for (const auto& [key, activity] : theirs) {
@@ -190,7 +191,8 @@ TEST_F(Calibrating, ImatrixFilesAgreeWithLlamaCppsAndWeighTheColumns) {
   run("-o plain.gguf --type q3_k_s");
   run(fmt::format("-o weighed.gguf --type q3_k_s --imatrix '{}'", stored.string()));
   const auto weighed_error = [&](const char* file) {
-    const std::vector<float> right = model.find(Role::Down, 2)->read_floats(), weights = theirs.at({2, Role::Down}).mean(0),
+    const std::vector<float> right = model.find(Role::Down, 2)->read_floats(),
+                             weights = theirs.at({2, Role::Down}).mean(0),
                              found = open_model(dir / file).find(Role::Down, 2)->read_floats();
     double sum = 0;
     for (size_t i = 0; i < right.size(); ++i) sum += weights[i % weights.size()] * std::pow(found[i] - right[i], 2);

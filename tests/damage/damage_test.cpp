@@ -9,7 +9,8 @@ namespace {
 
 /// Most damage goes to the two ends, where headers and directories are.
 std::string damaged(std::string content, std::mt19937& random) {
-  constexpr const char* kWords[] = {"-1", "0", "1e99", "99999999999999999999", "null", "[]", "\"\"", "\xFF\xFF\xFF\x7F", "{{"};
+  constexpr const char* kWords[] = {"-1", "0", "1e99", "99999999999999999999", "null", "[]", "\"\"", "\xFF\xFF\xFF\x7F",
+                                    "{{"};
   const size_t reach = std::min<size_t>(content.size(), size_t{64} << random() % 12), from = random() % reach;
   const size_t at = random() % 4 == 0 ? content.size() - 1 - from : from, count = 1 + random() % 8;
   const std::string word = kWords[random() % std::size(kWords)];

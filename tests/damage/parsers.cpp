@@ -23,20 +23,20 @@ Files files_in(const fs::path& folder) {
   return files;
 }
 
-void use_tokenizer(const Tokenizer& tokenizer) {
-  tokenizer.decode(tokenizer.encode("Hello  wörld 123\n<|im_end|>"));
-}
+void use_tokenizer(const Tokenizer& tokenizer) { tokenizer.decode(tokenizer.encode("Hello  wörld 123\n<|im_end|>")); }
 
 /// What `inspect`, `check`, `convert --dry-run` and `run` do, so that a value that passes its parser is also used.
 void use_model(const Files& files, const std::string& file) {
-  const Checked checked = check_model({.files = std::make_shared<MemoryFiles>("model", files), .file = file, .name = "model"},
-                                      {.checksums = true, .portability = true, .threads = 1});
+  const Checked checked =
+      check_model({.files = std::make_shared<MemoryFiles>("model", files), .file = file, .name = "model"},
+                  {.checksums = true, .portability = true, .threads = 1});
   Findings later;
   later.attempt("ledger", [&] { make_ledger(checked.checkpoint.tensors, Hints::of(checked.checkpoint)); });
   if (checked.tokenizer) use_tokenizer(*checked.tokenizer);
   require_convertible(checked);
   const Model& model = checked.model.value();
-  later.attempt("plan", [&] { plan_conversion(checked.checkpoint, model, {.output = "x.gguf", .recipes = {preset("q8_0")}}); });
+  later.attempt("plan",
+                [&] { plan_conversion(checked.checkpoint, model, {.output = "x.gguf", .recipes = {preset("q8_0")}}); });
   const Program program = lower(model);
   ThreadPool pool(1);
   Session(program, Precision::Standard, pool).feed(std::vector<TokenId>{0});
@@ -72,18 +72,21 @@ std::vector<Parser> make_parsers() {
       {"pickle", read_file(data_path("pytorch/nanochat/tokenizer.pkl")),
        [](const std::string& content) {
          use_tokenizer(Tokenizer(vocabulary_from_files(
-             [&](const std::string& name) { return name == "tokenizer.pkl" ? std::optional(content) : std::nullopt; }, "model")));
+             [&](const std::string& name) { return name == "tokenizer.pkl" ? std::optional(content) : std::nullopt; },
+             "model")));
        }},
       {"tokenizer", read_file(data_path("tiny-lfm2/tokenizer.json")),
        [](const std::string& content) {
          use_tokenizer(Tokenizer(vocabulary_from_files(
-             [&](const std::string& name) { return name == "tokenizer.json" ? std::optional(content) : std::nullopt; }, "model")));
+             [&](const std::string& name) { return name == "tokenizer.json" ? std::optional(content) : std::nullopt; },
+             "model")));
        }},
       {"template", read_file(data_path("text/tools.jinja")),
        [=](const std::string& content) {
          Vocabulary changed = vocabulary;
          changed.chat_template = content;
-         render_chat(changed, std::vector<ChatMessage>{{"system", "Be brief."}, {"user", "Hi"}, {"assistant", "Hello"}});
+         render_chat(changed,
+                     std::vector<ChatMessage>{{"system", "Be brief."}, {"user", "Hi"}, {"assistant", "Hello"}});
        }},
       {"recipe", preset("q3_k_m").text + "conv, blk.1.* = q4_0/7 if layers 0, 2-3 and spread\n",
        [=](const std::string& content) { make_plan(tiny, parse_recipe(content, "recipe"), Container::Gguf); }},
