@@ -27,6 +27,17 @@ Part parse_part(const std::string& text) {
   return part;
 }
 
+/// The smallest common preset that is as large as --size. It gives the file its label, and a dry run its plan.
+Recipe preset_for_size(const Checkpoint& source, const Model& model, ConvertOptions options, uint64_t size) {
+  options.calibration.reset();
+  options.packaging = {};
+  for (const char* name : {"q2_k", "q3_k_m", "q4_k_m", "q5_k_m", "q6_k", "q8_0"}) {
+    options.recipes = {preset(name)};
+    if (plan_conversion(source, model, options).artifacts.front().bytes() >= size) break;
+  }
+  return options.recipes.front();
+}
+
 class Convert final : public Command {
  public:
   std::vector<Argument> arguments() override {
@@ -57,12 +68,16 @@ class Convert final : public Command {
 
   Outcome run(const Common& common) override {
     const auto started = std::chrono::steady_clock::now();
-    const ConvertOptions options = read_options(common);
+    ConvertOptions options = read_options(common);
     Checked checked = check_model(locate(source_));
     print_findings(common, require_convertible(checked));
     Checkpoint& source = checked.checkpoint;
     std::optional<Model>& model = checked.model;
     if (lora_) merge_lora(locate(*lora_), source, *model);
+    if (size_) {
+      options.recipes = {preset_for_size(source, *model, options, parse_size(*size_, "--size"))};
+      options.recipes.front().name = *size_;
+    }
 
     Converted result;
     bool estimated = false;
@@ -128,12 +143,10 @@ class Convert final : public Command {
       throw Error("--calibration-tokens", "zero tokens calibrate nothing", "Give some thousands");
     if (calibration_text_) calibration.text = open_local_file(*calibration_text_);
     if (size_) calibration.size = parse_size(*size_, "--size");
-    if ((size_ || save_recipe_) && options.recipes.size() > 1)
-      throw Error(size_ ? "--size" : "--save-recipe", "it is for one output, and there are several", "Give one type");
-    if (size_ && options.recipes.empty()) {
-      options.recipes.push_back(preset("q4_k_m"));
-      options.recipes.back().name = *size_;
-    }
+    if (size_ && !options.recipes.empty())
+      throw Error("--size", "it takes the place of --type and --recipe", "Give only one of them");
+    if (save_recipe_ && options.recipes.size() > 1)
+      throw Error("--save-recipe", "it is for one output, and there are several", "Give one type");
   }
 
   /// Opened before the long work, so that a name that cannot be written costs nothing.

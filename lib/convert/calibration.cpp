@@ -96,8 +96,7 @@ void require_calibratable(const Model& model, const CalibrationTarget& target, c
     throw Error("--calibrate", "the type " + target.recipe.name + " leaves nothing to calibrate",
                 "Add --type q4_k_m or --size");
   if (options.size && !chooses_types(target.recipe, options))
-    throw Error("--size", "the types are fixed, and so is the size",
-                "Leave out --recipe, --keep-types or the on-device type");
+    throw Error("--size", "the types are fixed, and so is the size", "Leave out --keep-types");
   if (options.size) budget_of(model, with_calibration(model, blank_record(model)), target, options);
 }
 

@@ -80,6 +80,23 @@ class Bench:
         return path.stat().st_size, mean, tail
 
 
+def plot(path: Path, title: str, points: dict[str, dict[str, tuple[int, float, float]]]) -> None:
+    from matplotlib import pyplot
+
+    figure, axes = pyplot.subplots(figsize=(5, 3.6), layout="constrained")
+    for (tool, files), marker in zip(points.items(), "os", strict=True):
+        axes.plot(
+            *zip(*sorted((size / 1e6, mean) for size, mean, _ in files.values()), strict=True),
+            marker=marker,
+            label=tool,
+        )
+    for kind, (size, mean, _) in next(iter(points.values())).items():
+        axes.annotate(kind, (size / 1e6, mean), xytext=(4, 4), textcoords="offset points", fontsize=8)
+    axes.set(title=title, xlabel="File size, MB", ylabel="Mean KL divergence", yscale="log", xmargin=0.12)
+    axes.legend()
+    figure.savefig(path)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("model", type=Path)
@@ -90,6 +107,8 @@ def main() -> None:
     parser.add_argument("--types", default="Q4_K_M,Q3_K_M,Q2_K,Q5_K_M,Q4_0")
     parser.add_argument("--chunks", type=int, default=8, help="windows of 512 tokens, whose second halves are scored")
     parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--plot", type=Path, help="an image of size against KL")
+    parser.add_argument("--title", default="")
     parser.add_argument("--baseline-only", action="store_true")
     args = parser.parse_args()
     args.work.mkdir(parents=True, exist_ok=True)
@@ -111,6 +130,10 @@ def main() -> None:
         our_size, our_mean, our_tail = bench.judge(f"ours-{kind}")
         sizes, means = f"{our_size / 1e6:.2f} | {size / 1e6:.2f}", f"{our_mean:.4f} | {mean:.4f}"
         print(f"| {kind} | {sizes} | {means} | {our_mean / mean:.2f} | {our_tail:.3f} | {tail:.3f} |", flush=True)
+    if args.plot:
+        ours = {kind: bench.judge(f"ours-{kind}") for kind in kinds}
+        baselines = {kind: bench.judge(f"llama-{kind}") for kind in kinds}
+        plot(args.plot, args.title, {"llama-quantize with an imatrix": baselines, "lfmtool --calibrate": ours})
 
 
 if __name__ == "__main__":
