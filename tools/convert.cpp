@@ -16,8 +16,8 @@
 namespace lfm::cli {
 namespace {
 
-Part parse_part(const std::string& text) {
-  Part part{};
+SplitPart parse_part(const std::string& text) {
+  SplitPart part{};
   char slash = 0;
   std::istringstream stream(text);
   if (!(stream >> part.index >> slash >> part.count) || !stream.eof() || slash != '/' || part.index < 1 ||

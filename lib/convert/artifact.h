@@ -11,14 +11,14 @@
 namespace lfm {
 
 /// Part `index`, from 1, of `count`.
-struct Part {
+struct SplitPart {
   int index, count;
 };
 
 struct Packaging {
   bool compress = false;               ///< Bundles only.
   std::optional<uint64_t> split_size;  ///< GGUF only, as is `part`.
-  std::optional<Part> part;
+  std::optional<SplitPart> part;
 };
 
 struct Artifact {

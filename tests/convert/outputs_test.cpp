@@ -75,7 +75,7 @@ TEST_F(Outputs, PartsWrittenAloneEqualThoseOfOneRun) {
   const std::vector<Artifact> parts = result.artifacts;
   ASSERT_GT(parts.size(), 3);
   for (int i = 0; i < std::ssize(parts); ++i) {
-    options.packaging = {.part = Part{i + 1, static_cast<int>(parts.size())}};
+    options.packaging = {.part = SplitPart{i + 1, static_cast<int>(parts.size())}};
     EXPECT_LE(fs::file_size(parts[i].path), 700'000);
     EXPECT_TRUE(read_file(convert(tiny, "alone.gguf", "q8_0")) == read_file(parts[i].path)) << i;
     EXPECT_EQ(result.artifacts.size(), 1);

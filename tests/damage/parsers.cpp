@@ -18,8 +18,8 @@ using Files = std::map<std::string, SourcePtr>;
 
 Files files_in(const fs::path& folder) {
   Files files;
-  for (const fs::path path : fs::directory_iterator(folder))
-    files[path.filename()] = memory_source(path.filename(), read_file(path));
+  for (const fs::directory_entry& entry : fs::directory_iterator(folder))
+    files[entry.path().filename()] = memory_source(entry.path().filename(), read_file(entry));
   return files;
 }
 
@@ -40,6 +40,7 @@ void use_model(const Files& files, const std::string& file) {
   const Program program = lower(model);
   ThreadPool pool(1);
   Session(program, Precision::Standard, pool).feed(std::vector<TokenId>{0});
+  checked.findings().throw_first_error();
 }
 
 Parser in_folder(const std::string& name, const Files& files, const std::string& path, bool named = false) {
