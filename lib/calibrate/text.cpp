@@ -67,7 +67,7 @@ Windows calibration_windows(const Model& model, const Tokenizer& tokenizer, std:
   const std::vector<TokenId> ids = tokenizer.encode_plain(unicode::with_unix_newlines(without_bom(text)));
   const int64_t length = std::min({kWindowTokens, model.settings.context, most_tokens});
   const Windows all = cut_windows(tokenizer.vocabulary(), ids, length, std::ssize(ids) + 1);
-  const Windows windows = token_count(all) <= most_tokens ? all : spread_over(all, most_tokens / length);
+  Windows windows = token_count(all) <= most_tokens ? all : spread_over(all, most_tokens / length);
   if (token_count(windows) < kFewestTokens) {
     throw Error(where, fmt::format("{} tokens are too few to calibrate on", token_count(windows)),
                 "Give some thousands, or use the built-in text");

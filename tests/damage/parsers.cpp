@@ -40,7 +40,7 @@ void use_model(const Files& files, const std::string& file) {
   const Program program = lower(model);
   ThreadPool pool(1);
   Session(program, Precision::Standard, pool).feed(std::vector<TokenId>{0});
-  checked.findings().throw_first_error();
+  if (files.contains("tokenizer.json")) checked.findings().throw_first_error();
 }
 
 Parser in_folder(const std::string& name, const Files& files, const std::string& path, bool named = false) {

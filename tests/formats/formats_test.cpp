@@ -58,7 +58,7 @@ TEST(Safetensors, MalformedFilesAreRefusedWithTheirCause) {
   const std::pair<std::string, const char*> cases[] = {
       {"", "too short"},
       {"version https://git-lfs.github.com/spec/v1\noid sha256:00\n", "LFS"},
-      {"<!DOCTYPE html><html>", "neither"},
+      {"<!DOCTYPE html><html>", "no safetensors"},
       {bytes_of(uint64_t{1} << 40) + header, "header claims"},
       {file(header, 15), "truncated"},
       {file(header, 17), "too long"},
