@@ -4,10 +4,12 @@
 
 #include <chrono>
 #include <nlohmann/json.hpp>
+#include <set>
 
 #include "formats/local_file.h"
 #include "lib/check/check.h"
 #include "lib/model/lora.h"
+#include "lib/model/source_guard.h"
 #include "tools/command.h"
 #include "tools/convert_report.h"
 #include "tools/terminal.h"
@@ -87,6 +89,7 @@ class Convert final : public Command {
       estimated = conversion.estimated;
       for (const Artifact& artifact : result.artifacts) result.bytes.push_back(artifact.bytes());
     } else {
+      check_side_files(source, *model, options);
       const std::unique_ptr<OutputFile> recipe = open_side_file(save_recipe_), imatrix = open_side_file(save_imatrix_);
       ProgressBar bar(common, verify_ || options.calibration ? ProgressBar::Unit::Items : ProgressBar::Unit::Bytes);
       result = convert(source, *model, options, bar.callback());
@@ -149,15 +152,29 @@ class Convert final : public Command {
       throw Error("--save-recipe", "it is for one output, and there are several", "Give one type");
   }
 
-  /// Opened before the long work, so that a name that cannot be written costs nothing.
-  std::unique_ptr<OutputFile> open_side_file(const std::optional<std::string>& path) const {
-    if (!path || dry_run_) return nullptr;
-    for (const auto& other :
-         {output_, calibration_text_, imatrix_, &path == &save_recipe_ ? save_imatrix_ : save_recipe_}) {
-      if (other && std::filesystem::weakly_canonical(std::filesystem::absolute(*other)) ==
-                       std::filesystem::weakly_canonical(std::filesystem::absolute(*path)))
+  /// Not even --force lets a saved recipe or imatrix replace an input, an output or each other.
+  void check_side_files(const Checkpoint& source, const Model& model, const ConvertOptions& options) const {
+    if (!save_recipe_ && !save_imatrix_) return;
+    const auto resolved = [](const std::filesystem::path& path) {
+      return std::filesystem::weakly_canonical(std::filesystem::absolute(path));
+    };
+    std::set<std::filesystem::path> taken;
+    for (const auto& path : {output_, calibration_text_, imatrix_}) {
+      if (path) taken.insert(resolved(*path));
+    }
+    for (const Artifact& artifact : plan_conversion(source, model, options).artifacts)
+      taken.insert(resolved(artifact.path));
+    for (const auto& path : {save_recipe_, save_imatrix_}) {
+      if (!path) continue;
+      require_not_source(*path, source);
+      if (!taken.insert(resolved(*path)).second)
         throw Error(*path, "two options name this file", "Choose another name");
     }
+  }
+
+  /// Opened before the long work, so that a name that cannot be written costs nothing.
+  std::unique_ptr<OutputFile> open_side_file(const std::optional<std::string>& path) const {
+    if (!path) return nullptr;
     if (std::filesystem::exists(*path) && !force_)
       throw Error(*path, "the file already exists", "Add --force to replace it");
     return std::make_unique<OutputFile>(*path);

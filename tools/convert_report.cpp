@@ -6,14 +6,11 @@
 #include <map>
 #include <nlohmann/json.hpp>
 
+#include "lib/ledger/ledger.h"
 #include "tools/terminal.h"
 
 namespace lfm::cli {
 namespace {
-
-double bits_per_weight(uint64_t bytes, int64_t weights) {
-  return 8.0 * static_cast<double>(bytes) / static_cast<double>(weights);
-}
 
 int64_t weights_in(const Artifact& artifact) {
   int64_t count = 0;
@@ -29,7 +26,9 @@ Json describe(const Artifact& artifact, uint64_t bytes, bool list_tensors) {
                  {"bytes", bytes},
                  {"tensor_count", artifact.tensors.size()},
                  {"tensor_bytes", artifact.tensor_bytes()},
-                 {"bits_per_weight", bits_per_weight(std::min(bytes, artifact.tensor_bytes()), weights_in(artifact))}};
+                 {"bits_per_weight",
+                  bits_per_weight(static_cast<int64_t>(std::min(bytes, artifact.tensor_bytes())), weights_in(artifact))
+                      .value_or(0)}};
   for (const PlannedTensor& planned : artifact.tensors) {
     if (!list_tensors) break;
     const Tensor tensor = planned.output();

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "formats/output_file.h"
+#include "lib/model/source_guard.h"
 #include "lib/run/reply.h"
 #include "lib/text/chat.h"
 #include "lib/text/tokenizer.h"
@@ -112,10 +113,7 @@ class Run final : public Command {
   void check_logits_path() const {
     std::error_code absent;
     const uint64_t size = std::filesystem::file_size(*logits_path_, absent);
-    for (const SourcePtr& file : runner_->checkpoint.weight_files) {
-      if (std::filesystem::equivalent(*logits_path_, file->name(), absent))
-        throw Error(*logits_path_, "the output would replace the input", "Choose another name");
-    }
+    require_not_source(*logits_path_, runner_->checkpoint);
     if (!std::filesystem::exists(*logits_path_)) return;
     if (!std::filesystem::is_regular_file(*logits_path_))
       throw Error(*logits_path_, "this exists and is not a regular file", "Choose another name");

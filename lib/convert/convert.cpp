@@ -12,6 +12,7 @@
 #include "lib/convert/journal.h"
 #include "lib/convert/stream.h"
 #include "lib/model/forms.h"
+#include "lib/model/source_guard.h"
 #include "lib/support/thread_pool.h"
 #include "lib/verify/resident.h"
 
@@ -38,11 +39,6 @@ fs::path output_path(const ConvertOptions& options, const Recipe& recipe) {
   return path.replace_filename(name.insert(stem, "-" + label));
 }
 
-bool is_same_file(const fs::path& a, const fs::path& b) {
-  std::error_code absent;
-  return fs::equivalent(a, b, absent);
-}
-
 /// Replacing a folder deletes it, so it must hold nothing but what a conversion would put there.
 void require_model_folder(const fs::path& folder) {
   for (const fs::directory_entry& entry : fs::recursive_directory_iterator(folder)) {
@@ -60,11 +56,7 @@ void check_destination(const Artifact& artifact, const Checkpoint& source, bool 
   std::error_code unreadable;
   const fs::file_status status = fs::status(path, unreadable);
   if (!fs::exists(status)) return;
-  for (const SourcePtr& file : source.weight_files) {
-    if (is_same_file(path, file->name()) || is_same_file(path, fs::absolute(file->name()).parent_path())) {
-      throw Error(path, "the output would replace the input", "Choose another name");
-    }
-  }
+  require_not_source(path, source);
   const bool is_folder = artifact.container == Container::Safetensors;
   if (is_folder ? !fs::is_directory(status) : !fs::is_regular_file(status)) {
     throw Error(path, fmt::format("this exists and is not a {}", is_folder ? "folder" : "regular file"),

@@ -203,6 +203,18 @@ TEST_F(Calibrating, ImatrixFilesAgreeWithLlamaCppsAndWeighTheColumns) {
   EXPECT_TRUE(refuses([&] { read_imatrix(open_local_file(stored), other); }, {"imatrix.gguf", "values for"}));
 }
 
+TEST_F(Calibrating, ASavedFileNeverReplacesTheSourceOrAnOutput) {
+  fs::copy(kTiny, dir / "model");
+  for (const std::string option : {"--save-recipe", "--save-imatrix"}) {
+    const Printed printed =
+        attempt("-o x.gguf --type q4_0 --calibrate --force " + option + " model/model.safetensors", dir / "model");
+    EXPECT_NE(printed.err.find("would replace the input"), std::string::npos) << printed.err;
+  }
+  EXPECT_TRUE(read_file(dir / "model/model.safetensors") == read_file(kTiny / "model.safetensors"));
+  const Printed printed = attempt("-o x.gguf --type q4_0,q2_k --calibrate --force --save-imatrix x-Q2_K.gguf");
+  EXPECT_NE(printed.err.find("two options name this file"), std::string::npos) << printed.err;
+}
+
 TEST_F(Calibrating, WhatCannotWorkIsRefusedBeforeAnyFileIsWritten) {
   write_file(dir / "short.txt", "Too short.");
   write_file(dir / "latin.txt", "caf\xE9 au lait");
