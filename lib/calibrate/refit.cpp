@@ -228,21 +228,17 @@ Activities refit(const Model& source, const Model& rescaled, const Windows& wind
       const States before = states;
       for (std::vector<float>& state : states) {
         tick();
-        stage.run(
-            inputs.step, state, [&](Input input, int32_t expert, std::span<const float> rows, int64_t /*columns*/) {
-              for (const Weight& weight : weights_reading(source, layer, input)) {
-                if (is_expert(weight.role) == (expert != kShared))
-                  activities.try_emplace({layer, weight.role}, weight).first->second.add(std::max(expert, 0), rows);
-              }
-            });
+        stage.run(inputs.step, state,
+                  [&](Input input, int32_t expert, std::span<const float> rows, int64_t /*columns*/) {
+                    add_activity(source, layer, input, expert, rows, {}, activities);
+                  });
       }
       for (Fitter& fitter : fitters) fitter.fit_step(held, layer, inputs, before, states);
     }
   }
   const Stage source_head(source, kNoLayer, compute);
-  const Weight head_weight = weights_reading(source, kNoLayer, Input::FinalNorm).front();
-  Activity& activity = activities.try_emplace({kNoLayer, head_weight.role}, head_weight).first->second;
-  for (const std::vector<float>& state : states) activity.add(0, source_head.normed(0, state));
+  for (const std::vector<float>& state : states)
+    add_activity(source, kNoLayer, Input::FinalNorm, kShared, source_head.normed(0, state), {}, activities);
   const Stage head(rescaled, kNoLayer, compute);
   for (Fitter& fitter : fitters) fitter.fit_ends(rescaled, head, states);
   return activities;

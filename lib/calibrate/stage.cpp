@@ -72,6 +72,14 @@ std::vector<Weight> weights_reading(const Model& model, int layer, Input input) 
   return weights;
 }
 
+void add_activity(const Model& model, int layer, Input input, int32_t expert, std::span<const float> rows,
+                  std::span<const float> weights, Activities& activities) {
+  for (const Weight& weight : weights_reading(model, layer, input)) {
+    if (is_expert(weight.role) == (expert != kShared))
+      activities.try_emplace({layer, weight.role}, weight).first->second.add(std::max(expert, 0), rows, weights);
+  }
+}
+
 Dense read_rows(const Tensor& tensor, int64_t first, int64_t count, ThreadPool& pool) {
   constexpr int64_t kRowsPerTask = 64;
   Dense rows(count, tensor.row_length());

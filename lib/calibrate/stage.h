@@ -6,6 +6,7 @@
 #include <memory>
 #include <vector>
 
+#include "lib/calibrate/activity.h"
 #include "lib/calibrate/dense.h"
 #include "lib/calibrate/text.h"
 #include "lib/run/backend.h"
@@ -55,6 +56,10 @@ class Stage {
 
 /// The quantizable weights of a layer that multiply `input`. A tied embedding counts, as the head.
 std::vector<Weight> weights_reading(const Model& model, int layer, Input input);
+
+/// Adds observed rows to the activity of each weight that reads them. `weights` is as for `Activity::add`.
+void add_activity(const Model& model, int layer, Input input, int32_t expert, std::span<const float> rows,
+                  std::span<const float> weights, Activities& activities);
 
 /// Rows of a tensor. Throws if they are not finite.
 Dense read_rows(const Tensor& tensor, int64_t first, int64_t count, ThreadPool& pool);

@@ -148,11 +148,7 @@ class Surveyor {
   void observe(Observed& observed, int layer, Input input, int32_t expert, std::span<const float> rows,
                int64_t columns) {
     Seen& seen = observed[{input, expert}];
-    const std::vector<float> weights = seen.weigher.weigh(rows, columns);
-    for (const Weight& weight : weights_reading(model_, layer, input)) {
-      if (is_expert(weight.role) != (expert != kShared)) continue;
-      activities_.try_emplace({layer, weight.role}, weight).first->second.add(std::max(expert, 0), rows, weights);
-    }
+    add_activity(model_, layer, input, expert, rows, seen.weigher.weigh(rows, columns), activities_);
     if (options_.sensitivities) seen.moments.add(rows, columns, {}, pool_);
   }
 
