@@ -82,8 +82,8 @@ class LocalFolder final : public FileSet {
  private:
   /// Other subfolders hold other models, or anything at all.
   static bool is_part_of_model(const std::string& folder) {
-    return folder == "additional_chat_templates" || folder.ends_with("_Dense") || folder == "tokenizer" ||
-           folder == "tokenizer.json" || folder == "pytorch_model.bin";
+    return folder == "additional_chat_templates" || folder.ends_with("_Dense") || folder.ends_with("_Pooling") ||
+           folder == "tokenizer" || folder == "tokenizer.json" || folder == "pytorch_model.bin";
   }
 
   std::error_code add_files(const std::filesystem::path& folder, const std::string& prefix) {

@@ -8,6 +8,7 @@
 
 #include "formats/local_file.h"
 #include "lib/check/check.h"
+#include "lib/model/draft.h"
 #include "lib/model/lora.h"
 #include "lib/model/source_guard.h"
 #include "tools/command.h"
@@ -50,6 +51,7 @@ class Convert final : public Command {
          fmt::format("One or more, with commas, of: {} (default: source)", fmt::join(preset_names(), " "))},
         {"--recipe", &recipes_, "An INI file that gives tensors their types"},
         {"--lora", &lora_, "A PEFT adapter to merge: its folder or Hub name"},
+        {"--target", &target_, "For a draft: the model that it drafts for, whose tokenizer it takes"},
         {"--calibrate", &calibrate_, "Run the model over text, and choose types and roundings that change it least"},
         {"--size", &size_, "With --calibrate: the file's size, such as 1.5GB, in place of a type's"},
         {"--keep-types", &keep_types_, "With --calibrate: keep the preset's own types"},
@@ -76,6 +78,12 @@ class Convert final : public Command {
     Checkpoint& source = checked.checkpoint;
     std::optional<Model>& model = checked.model;
     if (lora_) merge_lora(locate(*lora_), source, *model);
+    if (target_) {
+      borrow_tokenizer(open_checkpoint(*target_), *model, source);
+    } else if (lacks_tokenizer(source, *model)) {
+      throw Error(source.where, "a draft's GGUF holds its target's tokenizer, and there is none here",
+                  "Add --target with the model that it drafts for");
+    }
     if (size_) {
       options.recipes = {preset_for_size(source, *model, options, parse_size(*size_, "--size"))};
       options.recipes.front().name = *size_;
@@ -211,7 +219,7 @@ class Convert final : public Command {
   }
 
   std::string source_;
-  std::optional<std::string> output_, lora_, split_size_, part_;
+  std::optional<std::string> output_, lora_, target_, split_size_, part_;
   std::optional<std::string> size_, calibration_text_, save_recipe_, imatrix_, save_imatrix_;
   std::optional<int64_t> calibration_tokens_;
   bool calibrate_ = false, keep_types_ = false;

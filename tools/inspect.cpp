@@ -26,7 +26,8 @@ class Planner {
   Planner(const Checkpoint& checkpoint, const Ledger& stored, const Hints& hints) : stored_(stored), hints_(hints) {
     Findings findings;
     model_ = describe_model(checkpoint, findings);
-    if (model_ && !findings.attempt("unplannable", [&] { make_plan(*model_, preset("f16"), Container::Gguf); }))
+    if (model_ && model_->family->gguf_architecture.empty()) container_ = Container::Bundle;
+    if (model_ && !findings.attempt("unplannable", [&] { make_plan(*model_, preset("f16"), container_); }))
       model_.reset();
     if (const Finding* error = findings.first_error()) obstacle_ = error->cause;
   }
@@ -47,7 +48,7 @@ class Planner {
       }
       return {fmt::format("{} throughout", name_of(*uniform)), with_uniform_type(stored_, hints_, *uniform), {}};
     }
-    const Plan plan = make_plan(*model_, preset(type), Container::Gguf);
+    const Plan plan = make_plan(*model_, preset(type), container_);
     std::vector<Tensor> tensors;
     for (const PlannedTensor& tensor : plan.tensors) {
       // `convert` drops a copy of a tied head once it has seen that the two are equal.
@@ -61,6 +62,7 @@ class Planner {
   const Ledger& stored_;
   const Hints& hints_;
   std::optional<Model> model_;
+  Container container_ = Container::Gguf;
   std::string obstacle_;
 };
 

@@ -58,8 +58,13 @@ class Verify final : public Command {
     if (html_) write_whole_file(*html_, verification_html(results));
     if (passed) return Outcome::Done;
     if (std::ranges::count(results, Verdict::Broken, &Verification::verdict) > 0) return Outcome::Failed;
-    throw Error(std::ranges::find(results, false, &Verification::passed)->where,
-                "the file's tensor types or tokenizer are not implemented, so it was not run", "Verify another type");
+    const Verification& unproven = *std::ranges::find(results, false, &Verification::passed);
+    if (!unproven.writes_text) {
+      throw Error(unproven.where, "the model does not write text, so only its source's tensors can vouch for it",
+                  "Add --against SOURCE");
+    }
+    throw Error(unproven.where, "the file's tensor types or tokenizer are not implemented, so it was not run",
+                "Verify another type");
   }
 
  private:

@@ -18,7 +18,7 @@ const char* name_of(Status status) {
 }
 
 const char* name_of(Verdict verdict) {
-  constexpr const char* kNames[] = {"broken", "inconclusive", "works", "lossy as expected", "faithful"};
+  constexpr const char* kNames[] = {"broken", "inconclusive", "not run", "works", "lossy as expected", "faithful"};
   return kNames[static_cast<int>(verdict)];
 }
 
@@ -28,6 +28,8 @@ std::string conclusion(const Verification& result) {
       return fmt::format("FAILED: broken, first at the {} stage.", result.first_failed()->name);
     case Verdict::Inconclusive:
       return "INCONCLUSIVE: nothing failed, but lfmtool cannot run this file.";
+    case Verdict::Unrun:
+      return "PASSED: the source's settings and tensors. The model does not write text, so it was not run.";
     case Verdict::Works:
       return "PASSED: the file runs. Add --against SOURCE to learn whether it is the source's model.";
     case Verdict::Lossy:

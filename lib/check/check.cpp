@@ -64,7 +64,14 @@ void check_config(Checked& checked) {
   Findings& findings = checked.config.findings;
   const bool gguf = checkpoint.container == Container::Gguf, whole = !checked.files.findings.first_error();
   const Json config = json_asset(checkpoint, "config.json");
-  if (!findings.attempt("not-a-chat-model", [&] { require_causal(checkpoint); })) return;
+  if (!findings.attempt(kNotAChatModel, [&] { require_causal(checkpoint); })) {
+    Findings own;
+    checked.model = describe_model(checkpoint, own);
+    for (const Finding& finding : own.all) {
+      if (finding.cause != findings.first_error()->cause) findings.all.push_back(finding);
+    }
+    return;
+  }
   check_purpose(checkpoint, findings);
   if (whole) check_projector(checkpoint, config, findings);
 
@@ -137,9 +144,18 @@ Checked check_model(Checkpoint checkpoint, const CheckOptions& options) {
 
 Findings require_convertible(const Checked& checked) {
   checked.files.findings.throw_first_error();
-  checked.config.findings.throw_first_error();
-  if (!checked.model) describe_model(checked.checkpoint);  // Throws, naming the families that are known.
-  Findings findings = checked.findings();
+  if (!checked.model) {
+    // What stands in the way of an encoder or a draft is not that it is one.
+    if (std::ranges::count(checked.config.findings.all, kNotAChatModel, &Finding::id) == 0)
+      checked.config.findings.throw_first_error();
+    describe_model(checked.checkpoint);  // Throws, naming the families that are known.
+  }
+  Findings findings = checked.config.findings;
+  const auto is_purpose = [](const Finding& finding) { return finding.id == kNotAChatModel; };
+  std::erase_if(findings.all, is_purpose);
+  findings.throw_first_error();
+  findings = checked.findings();
+  std::erase_if(findings.all, is_purpose);
   for (Finding& finding : findings.all) {
     if (finding.id == "too-many-tokens") throw Error(finding.where, finding.cause, finding.fix);
     finding.severity = std::min(finding.severity, Severity::Warning);

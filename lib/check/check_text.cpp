@@ -193,7 +193,7 @@ void check_vocabulary(Checked& checked, bool portability) {
   check_special_types(checked, vocabulary);
   check_round_trip(checked, *checked.tokenizer);
   if (portability) check_space_prefix(checked, vocabulary);
-  if (!portability || is_gguf(checked)) return;
+  if (!portability || is_gguf(checked) || (checked.model && checked.model->family->gguf_architecture.empty())) return;
   try {
     GgufMetadata unused;
     write_vocabulary(vocabulary, std::ssize(vocabulary.tokens),

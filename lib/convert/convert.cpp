@@ -142,6 +142,7 @@ Conversion plan_conversion(const Checkpoint& source, const Model& model, const C
                         options.packaging.compress || options.calibration ||
                             (model.settings.tied_head && model.find(Role::Head) != nullptr)};
   if (!options.calibration) return conversion;
+  require_text_model(model, "calibration cannot run it", "Give a --type alone");
   if (options.packaging.part)
     throw Error("--part", "each part would be calibrated apart", "Calibrate once, with --split-size alone");
   for (const CalibrationTarget& target : targets_of(source, options))

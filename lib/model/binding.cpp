@@ -66,7 +66,11 @@ struct Nesting {
 };
 constexpr Nesting kNestings[] = {{"model.language_model.", ""}, {"lfm.model.", "lfm."}};
 
+/// Where a model without a head of its own keeps its layers, if not at the top.
+constexpr std::string_view kBarePrefixes[] = {kPlainPrefix, "lfm2."};
+
 std::string explain(const Dimension& dimension, const Model& model) {
+  if (dimension.first == nullptr) return "the size is fixed";
   std::string text =
       model.explain(dimension.first) + (dimension.second ? " and " + model.explain(dimension.second) : "");
   for (const Dimension& term : dimension.plus) {
@@ -79,6 +83,8 @@ class Binder {
  public:
   Binder(const Checkpoint& checkpoint, const Json& config, bool is_wrapped, Model& model)
       : model_(model), gguf_(checkpoint.container == Container::Gguf), is_wrapped_(is_wrapped) {
+    const bool is_bare = model.family->purpose != Purpose::Text;
+    if (is_bare) nesting_.prefix = "";
     stored_.reserve(checkpoint.tensors.size());
     for (const Tensor& tensor : checkpoint.tensors) {
       // These repeat what the settings say.
@@ -86,6 +92,9 @@ class Binder {
       stored_.emplace(tensor.name, Stored{&tensor, derived});
       for (const Nesting& nesting : kNestings) {
         if (!model.family->wrappers.empty() && tensor.name.starts_with(nesting.prefix)) nesting_ = nesting;
+      }
+      for (const std::string_view prefix : kBarePrefixes) {
+        if (is_bare && tensor.name.starts_with(prefix)) nesting_.prefix = prefix;
       }
     }
 
@@ -97,7 +106,7 @@ class Binder {
     }
   }
 
-  void bind_all() {
+  void bind_ends() {
     const bool has_head = stored_.contains(name_of(Role::Head, kNoLayer));
     if (has_head && model_.settings.tied_head && !stored_.contains(name_of(Role::Embedding, kNoLayer))) {
       // Saving drops one of two tied tensors, and some tools drop the embedding.
@@ -106,13 +115,17 @@ class Binder {
       bind(Role::Embedding, kNoLayer);
       if (has_head) bind(Role::Head, kNoLayer);
     }
-    if (!has_head && !model_.settings.tied_head) {
+    if (!has_head && !model_.settings.tied_head && model_.family->purpose == Purpose::Text) {
       add("missing-head", "",
           fmt::format("the head {} is missing, although {}", name_of(Role::Head, kNoLayer),
                       model_.explain(&Settings::tied_head)),
           "Save the head too, or set that key to true if the embedding is the head");
     }
-    bind(Role::FinalNorm, kNoLayer);
+  }
+
+  void bind_all() {
+    if (model_.family->purpose != Purpose::Draft) bind_ends();  // A draft borrows its target's.
+    for (const Role role : outer_roles(model_.settings)) bind(role, kNoLayer);
     for (int layer = 0; layer < model_.settings.layer_count; ++layer) {
       for (const Role role : roles_of(model_.settings.layers[layer], model_.settings)) bind(role, layer);
     }

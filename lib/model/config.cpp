@@ -32,6 +32,8 @@ std::vector<ConfigKey> keys_of(const Family& family) {
     keys.insert(keys.end(), {{&Settings::heads, {"num_attention_heads"}},
                              {&Settings::kv_heads, {"num_key_value_heads"}},
                              {&Settings::head_size, {"head_dim"}}});
+  std::erase_if(
+      keys, [&](const ConfigKey& key) { return std::ranges::count(family.keys, key.field, &ConfigKey::field) > 0; });
   keys.insert(keys.end(), family.keys.begin(), family.keys.end());
   return keys;
 }
@@ -268,7 +270,7 @@ void require_class(ConfigReader& config, const Family& family, const std::string
   const std::vector<std::string> names =
       config.get<std::vector<std::string>>("architectures").value_or(std::vector<std::string>());
   for (const std::string& name : names) {
-    if (lowercase(name) == lowercase(family.class_name) ||
+    if (lowercase(name) == lowercase(family.class_name) || std::ranges::count(family.other_classes, name) > 0 ||
         std::ranges::count(family.wrappers, name, &Wrapper::class_name) > 0)
       continue;
     throw Error(where,
@@ -277,10 +279,10 @@ void require_class(ConfigReader& config, const Family& family, const std::string
   }
 }
 
-const Family& read_family(ConfigReader& config, const std::string& where) {
+const Family& read_family(ConfigReader& config, const std::string& where, Purpose purpose = Purpose::Text) {
   const std::optional<std::string> type = config.get<std::string>("model_type");
   if (!type) config.refuse("model_type", "is missing");
-  const Family* family = find_family(*type, &Family::model_type);
+  const Family* family = find_family(*type, &Family::model_type, purpose);
   if (family == nullptr) throw unknown_family(where, *type, &Family::model_type);
   require_class(config, *family, where);
   return *family;
@@ -389,9 +391,9 @@ void write_layer_types(const Settings& settings, std::string_view other_name, Js
   }
 }
 
-void read_config(const Json& json, const std::string& where, Model& model, Findings& findings) {
+void read_config(const Json& json, const std::string& where, Purpose purpose, Model& model, Findings& findings) {
   ConfigReader config(json, where, findings);
-  const Family& family = read_family(config, where);
+  const Family& family = read_family(config, where, purpose);
   model.family = &family;
   Settings& settings = model.settings = family.defaults;
   for (const ConfigKey& key : keys_of(family)) read_key(config, key, model);
@@ -400,11 +402,15 @@ void read_config(const Json& json, const std::string& where, Model& model, Findi
   if (settings.layer_count > limits::kLayers) config.refuse("num_hidden_layers", "is larger than any real model's");
   settings.layers.resize(settings.layer_count);
   if (family.read_config != nullptr) family.read_config(config, settings);
+  model.pairs_adjacent = !settings.rope_halves;
+  if (purpose == Purpose::Draft)
+    model.origins.push_back({&Settings::target_count, "the length of target_layer_ids", false});
 
   if (family.attends()) findings.attempt("rope", [&] { read_rope(config, model); });
   for (const ConfigKey& echo : family.echoes) findings.attempt("ignored-key", [&] { check_echo(config, echo, model); });
   std::vector<FixedKey> fixed_keys = family.fixed_keys;
-  fixed_keys.insert(fixed_keys.end(), {{"is_causal", "true"}, {"is_encoder_decoder", "false"}});
+  fixed_keys.push_back({"is_encoder_decoder", "false"});
+  if (purpose == Purpose::Text) fixed_keys.push_back({"is_causal", "true"});
   for (const FixedKey& fixed : fixed_keys) {
     findings.attempt("unsupported-setting", [&] {
       const Json* value = config.find(fixed.name);

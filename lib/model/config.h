@@ -47,7 +47,7 @@ bool read_layer_types(ConfigReader& config, std::string_view other_name, Mixer o
 void write_layer_types(const Settings& settings, std::string_view other_name, Json& config);
 
 /// Fills in the model's family, settings and origins. Throws where it cannot go on.
-void read_config(const Json& config, const std::string& where, Model& model, Findings& findings);
+void read_config(const Json& config, const std::string& where, Purpose purpose, Model& model, Findings& findings);
 
 /// A config from which transformers builds this model.
 Json write_config(const Model& model);

@@ -32,14 +32,16 @@ std::string Family::checkpoint_name(Role role, int layer, int64_t expert) const 
 std::string Family::gguf_name(Role role, int layer) const { return in_layer("blk.", layer, names_of(role).gguf); }
 
 std::span<const Family> all_families() {
-  static const Family kFamilies[] = {lfm2_family(),      lfm2_moe_family(), lfm3_family(),       llama_family(),
-                                     mamba2_family(),    mistral_family(),  qwen2_family(),      qwen3_family(),
-                                     qwen3_moe_family(), qwen3_5_family(),  qwen3_5_moe_family()};
+  static const Family kFamilies[] = {lfm2_family(),         lfm2_moe_family(), lfm3_family(),         llama_family(),
+                                     mamba2_family(),       mistral_family(),  qwen2_family(),        qwen3_family(),
+                                     qwen3_moe_family(),    qwen3_5_family(),  qwen3_5_moe_family(),  nanochat_family(),
+                                     nanochat_run_family(), slc2_family(),     lfm2_encoder_family(), dspark_family()};
   return kFamilies;
 }
 
-const Family* find_family(std::string_view name, std::string_view Family::*key) {
+const Family* find_family(std::string_view name, std::string_view Family::*key, Purpose purpose) {
   for (const Family& family : all_families()) {
+    if (name.empty() || family.purpose != purpose) continue;
     const bool wraps =
         key == &Family::model_type && std::ranges::count(family.wrappers, name, &Wrapper::model_type) > 0;
     if (family.*key == name || wraps) return &family;

@@ -44,8 +44,14 @@ struct Wrapper {
 /// What a config's `partial_rotary_factor` does.
 enum class PartialRope : uint8_t { Refused, LeavesValuesUnpaired, LeavesPairsStill };
 
+/// What a model is for. Encoders and drafts borrow the `model_type` of a model that writes text.
+enum class Purpose : uint8_t { Text, Encoder, Draft };
+
 struct Family {
+  /// The architecture is empty if llama.cpp has none. The tensors' GGUF names then still serve recipes and records.
   std::string_view model_type, class_name, gguf_architecture;
+  std::vector<std::string_view> other_classes;
+  Purpose purpose = Purpose::Text;
   std::vector<Wrapper> wrappers;
   std::string_view layer_stem = "model.layers.";
   std::vector<TensorName> tensors;
@@ -57,6 +63,7 @@ struct Family {
   float default_rotary_share = 1;
   /// The family's structure, and what transformers takes for an absent key. A zero is worked out from other settings.
   Settings defaults;
+  /// Beside those that most families spell alike, or in their place.
   std::vector<ConfigKey> keys;
   std::vector<FixedKey> fixed_keys;
   /// Keys that transformers ignores, although they read as if they set a field.
@@ -87,19 +94,24 @@ struct Family {
 
 std::span<const Family> all_families();
 /// By its own `model_type` or a wrapper's, or by its GGUF architecture. Null if there is none.
-const Family* find_family(std::string_view name, std::string_view Family::*key);
+const Family* find_family(std::string_view name, std::string_view Family::*key, Purpose purpose = Purpose::Text);
 
 // One function for each family, under families/.
+Family dspark_family();
 Family lfm2_family();
+Family lfm2_encoder_family();
 Family lfm2_moe_family();
 Family lfm3_family();
 Family llama_family();
 Family mamba2_family();
 Family mistral_family();
+Family nanochat_family();
+Family nanochat_run_family();
 Family qwen2_family();
 Family qwen3_family();
 Family qwen3_moe_family();
 Family qwen3_5_family();
 Family qwen3_5_moe_family();
+Family slc2_family();
 
 }  // namespace lfm

@@ -13,6 +13,12 @@ namespace {
 void require_llama_cpp_support(const Model& model) {
   const Settings& settings = model.settings;
   const Family& family = *model.family;
+  if (family.gguf_architecture.empty()) {
+    throw Error(
+        model.where,
+        fmt::format("GGUF has no architecture for {} models, so llama.cpp could not load the file", family.model_type),
+        "Convert it to a bundle instead, by a name that ends in .lfm");
+  }
   const auto refuse = [&](const std::string& what) {
     throw Error(model.where,
                 fmt::format("llama.cpp would run this {} model wrongly, because {}", family.model_type, what),
@@ -52,7 +58,8 @@ Model with_pairs(Model model, bool adjacent) {
   model.pairs_adjacent = adjacent;
   for (Weight& weight : model.weights) {
     const Role role = weight.role;
-    if (role == Role::Query || role == Role::Key || role == Role::QueryBias || role == Role::KeyBias) {
+    if (role == Role::Query || role == Role::Key || role == Role::QueryBias || role == Role::KeyBias ||
+        role == Role::QueryNorm || role == Role::KeyNorm) {
       weight.tensor = pair_rows(weight.tensor, model.settings.head_size, adjacent);
     }
   }
@@ -92,6 +99,7 @@ Model with_routed_scale_folded(Model model) {
 }
 
 Model with_own_head(Model model) {
+  require_text_model(model, "it has no use for a head", "Choose another type");
   if (model.find(Role::Head) != nullptr) return model;
   Weight head = *std::ranges::find(model.weights, Role::Embedding, &Weight::role);
   head.role = Role::Head;
@@ -125,6 +133,7 @@ Model in_gguf_form(Model model) {
 }
 
 Model in_checkpoint_form(Model model) {
+  require_text_model(model, "it is converted to GGUF only", "Give the output a name that ends in .gguf");
   model = with_tiled_heads(with_pairs(std::move(model), false), false);
   const Family& family = *model.family;
   if (model.settings.has(FeedForward::Routed) && model.settings.gating != family.defaults.gating) {

@@ -28,6 +28,12 @@ constexpr const char* kSections = "rope.dimension_sections";
 constexpr const char* kScalingType = "rope.scaling.type";
 constexpr const char* kScalingFactor = "rope.scaling.factor";
 constexpr const char* kOriginalContext = "rope.scaling.original_context_length";
+constexpr const char* kCausal = "attention.causal";
+constexpr const char* kPooling = "pooling_type";
+constexpr const char* kProjection = "embedding_length_out";
+constexpr const char* kTargetLayers = "target_layers";
+constexpr const char* kSamplesAnchor = "sample_from_anchor";
+constexpr const char* kMaskToken = "tokenizer.ggml.mask_token_id";
 
 std::string key_of(const Family& family, std::string_view name) {
   return fmt::format("{}.{}", family.gguf_architecture, name);
@@ -83,6 +89,9 @@ std::vector<Key> keys_of(const Family& family) {
                              {"ssm.group_count", &Settings::state_groups},
                              {"ssm.time_step_rank", &Settings::state_heads}});
   }
+  if (family.purpose == Purpose::Encoder)
+    keys.insert(keys.end(), {{kPooling, &Settings::pooling, false}, {kProjection, &Settings::projection_width, false}});
+  if (family.purpose == Purpose::Draft) keys.push_back({"block_size", &Settings::draft_block});
   if (family.defaults.shared_width > 0) keys.push_back({"expert_shared_feed_forward_length", &Settings::shared_width});
   if (family.defaults.experts > 0) {
     keys.insert(keys.end(), {{"expert_count", &Settings::experts},
@@ -106,14 +115,17 @@ class Reader {
     if (settings_.layer_count < 1) refuse(kSpareLayers, "leaves no layer");
     if (settings_.head_size == 0 && settings_.heads > 0) settings_.head_size = settings_.hidden / settings_.heads;
 
-    if (const Tensor* embedding = tensor(Role::Embedding, kNoLayer);
+    const bool is_draft = model_.family->purpose == Purpose::Draft;
+    if (is_draft) read_draft();
+    if (const Tensor* embedding = tensor(is_draft ? Role::MarkovIn : Role::Embedding, kNoLayer);
         embedding != nullptr && settings_.vocabulary == 0) {
       settings_.vocabulary = embedding->rows();
     }
     if (model_.family->attends() &&
         metadata_.integer(full(kValueSize)).value_or(settings_.head_size) != settings_.head_size)
       refuse(kValueSize, "differs from the head size, which is not implemented");
-    for (const char* name : {"attention.causal", "pooling_type"}) full(name);  // `require_causal` has read them.
+    settings_.bidirectional = !metadata_.boolean(full(kCausal)).value_or(true) && !is_draft;
+    full(kPooling);  // A model that writes text may state that it has none.
     if (metadata_.integer(full(kWindow)).value_or(0) != settings_.window)
       refuse(kWindow, "is not implemented for this family");
     settings_.tied_head = tensor(Role::Head, kNoLayer) == nullptr;
@@ -179,6 +191,23 @@ class Reader {
       settings_.*std::get<int64_t Settings::*>(key.field) = present ? uniform(key.name, *metadata_.integers(name)) : 0;
     }
     model_.origins.push_back({key.field, name, !present});
+  }
+
+  void read_draft() {
+    // llama.cpp counts a layer's output as the next one's input.
+    for (const int64_t layer : metadata_.integers(full(kTargetLayers)).value_or(std::vector<int64_t>())) {
+      if (layer < 1 || layer > limits::kLayers) refuse(kTargetLayers, "is out of range");
+      settings_.target_layers.push_back(layer - 1);
+    }
+    settings_.target_count = std::ssize(settings_.target_layers);
+    settings_.samples_anchor = metadata_.boolean(full(kSamplesAnchor)).value_or(true);
+    settings_.mask_token = metadata_.integer(kMaskToken).value_or(-1);
+    const Tensor* markov = tensor(Role::MarkovIn, kNoLayer);
+    settings_.markov_rank = markov != nullptr ? markov->row_length() : 0;
+    model_.origins.insert(model_.origins.end(),
+                          {{&Settings::target_count, "the length of " + full(kTargetLayers), false},
+                           {&Settings::mask_token, kMaskToken, settings_.mask_token < 0},
+                           {&Settings::markov_rank, "the Markov head", markov == nullptr}});
   }
 
   void read_state_head_size() {
@@ -309,9 +338,9 @@ class Reader {
 
 }  // namespace
 
-void read_gguf_settings(const Checkpoint& checkpoint, Model& model, Findings& findings) {
+void read_gguf_settings(const Checkpoint& checkpoint, Purpose purpose, Model& model, Findings& findings) {
   const std::string architecture = checkpoint.metadata.string("general.architecture").value_or("(not stated)");
-  const Family* family = find_family(architecture, &Family::gguf_architecture);
+  const Family* family = find_family(architecture, &Family::gguf_architecture, purpose);
   if (family == nullptr) throw unknown_family(checkpoint.where, architecture, &Family::gguf_architecture);
   if (const std::string type = checkpoint.metadata.string("general.type").value_or("model"); type != "model") {
     throw Error(checkpoint.where, "the file's general.type is " + type + ", not a model", "Give the model's own file");
@@ -336,7 +365,8 @@ void write_gguf_settings(const Model& model, GgufMetadata& metadata) {
   const auto set_count = [&](std::string_view name, int64_t value) { set(name, static_cast<uint32_t>(value)); };
   metadata.set("general.architecture", std::string(family.gguf_architecture));
   for (const Key& key : keys_of(family)) {
-    if (key.name == kWindow && settings.window == 0) continue;
+    const bool zero_is_absent = key.name == kWindow || key.name == kPooling || key.name == kProjection;
+    if (zero_is_absent && settings.*std::get<int64_t Settings::*>(key.field) == 0) continue;
     if (const auto* real = std::get_if<float Settings::*>(&key.field)) {
       set(key.name, settings.**real);
     } else {
@@ -344,6 +374,14 @@ void write_gguf_settings(const Model& model, GgufMetadata& metadata) {
     }
   }
   if (family.defaults.state_heads > 0) set_count(kInnerSize, settings.state_heads * settings.state_head_size);
+  if (settings.bidirectional) set(kCausal, false);
+  if (family.purpose == Purpose::Draft) {
+    std::vector<int32_t> inputs(settings.target_layers.size());
+    std::ranges::transform(settings.target_layers, inputs.begin(), [](int64_t layer) { return layer + 1; });
+    set(kTargetLayers, GgufArray(inputs));
+    set(kSamplesAnchor, settings.samples_anchor);
+    metadata.set(kMaskToken, static_cast<uint32_t>(settings.mask_token));
+  }
   if (!family.attends()) return;
   set_count(kValueSize, settings.head_size);
   set_count(kRotarySize, settings.rotary_size());

@@ -9,7 +9,7 @@ namespace lfm {
 inline constexpr const char* kRopeDivisorsName = "rope_freqs.weight";
 
 /// Fills in the model's family, settings and origins, with llama.cpp's defaults. Throws where it cannot go on.
-void read_gguf_settings(const Checkpoint& checkpoint, Model& model, Findings& findings);
+void read_gguf_settings(const Checkpoint& checkpoint, Purpose purpose, Model& model, Findings& findings);
 
 /// Sets `general.architecture` and the keys under it, for a model that came from `in_gguf_form`.
 void write_gguf_settings(const Model& model, GgufMetadata& metadata);

@@ -334,6 +334,7 @@ void adopt_tokenizer(const FileSet& files, Checkpoint& source, const Model& mode
 }  // namespace
 
 void merge_lora(const Location& adapter, Checkpoint& source, Model& model) {
+  require_text_model(model, "it takes no adapter", "Merge the adapter with PEFT first");
   if (!model.calibration.empty()) {
     throw Error(model.where, "it is calibrated, so its channels have other scales than the adapter was trained on",
                 "Merge the adapter into the original weights, with --lora and --calibrate together");

@@ -10,6 +10,7 @@
 #include "lib/model/binding.h"
 #include "lib/model/causal.h"
 #include "lib/model/config.h"
+#include "lib/model/embedder.h"
 #include "lib/model/gguf_settings.h"
 #include "lib/model/rescale.h"
 
@@ -51,6 +52,17 @@ void check_ranges(const Model& model) {
     require(settings.state_heads % settings.state_groups == 0, &Settings::state_groups,
             "a divisor of the number of heads");
   }
+  if (settings.has(Mixer::OuterConv) && settings.heads * settings.head_size != settings.hidden)
+    require(false, &Settings::heads, "such that the heads add up to the hidden size");
+  if (!(settings.logit_cap >= 0 && settings.logit_cap < 1e9)) require(false, &Settings::logit_cap, "from 0 to 1e9");
+  // No side is known for the odd tap of a centred convolution.
+  if (settings.bidirectional) require(settings.conv_taps % 2 == 1, &Settings::conv_taps, "odd in an encoder");
+  if (settings.projection_width != 0) size(&Settings::projection_width, 1, limits::kDimension);
+  if (model.family->purpose == Purpose::Draft) {
+    size(&Settings::target_count, 1, limits::kLayers);
+    size(&Settings::mask_token, 0, settings.vocabulary - 1);
+    for (const auto field : {&Settings::draft_block, &Settings::markov_rank}) size(field, 1, limits::kDimension);
+  }
   if (settings.has(FeedForward::Dense)) size(&Settings::dense_width, 1, limits::kDimension);
   if (settings.has(FeedForward::Routed)) {
     size(&Settings::experts, 1, limits::kExperts);
@@ -88,21 +100,27 @@ std::string Model::explain(SettingField field) const {
                      to_string(settings, field));
 }
 
+void require_text_model(const Model& model, std::string_view consequence, const std::string& fix) {
+  if (!model.why_no_text.empty())
+    throw Error(model.where, fmt::format("{}, and {}", model.why_no_text, consequence), fix);
+}
+
 std::optional<Model> describe_model(const Checkpoint& checkpoint, Findings& findings) {
   Model model{.where = checkpoint.where};
   Findings own;
   own.attempt("settings", [&] {
-    require_causal(checkpoint);
+    const Purpose purpose = read_purpose(checkpoint, model.why_no_text);
     Json config;
     bool is_wrapped = false;
     if (checkpoint.container == Container::Gguf) {
-      read_gguf_settings(checkpoint, model, own);
+      read_gguf_settings(checkpoint, purpose, model, own);
     } else {
       const std::string where = checkpoint.where + "/config.json";
       const Json whole = load_config(checkpoint, where);
-      config = language_config(whole, where);
+      config = purpose == Purpose::Text ? language_config(whole, where) : whole;
       is_wrapped = config.value("model_type", Json()) != whole.value("model_type", Json());
-      read_config(config, where, model, own);
+      read_config(config, where, purpose, model, own);
+      if (purpose == Purpose::Encoder) read_embedder_files(checkpoint, model);
     }
     check_ranges(model);
     bind_weights(checkpoint, config, is_wrapped, model, own);
@@ -131,6 +149,7 @@ Vocabulary load_vocabulary(const Checkpoint& checkpoint) {
 Error unknown_family(const std::string& where, const std::string& name, std::string_view Family::*key) {
   std::vector<std::string_view> known;
   for (const Family& family : all_families()) {
+    if (family.purpose != Purpose::Text || (family.*key).empty()) continue;
     if (std::ranges::count(known, family.*key) == 0) known.push_back(family.*key);
     for (const Wrapper& wrapper : family.wrappers) {
       if (key == &Family::model_type) known.push_back(wrapper.model_type);

@@ -27,12 +27,14 @@ struct Model {
   const Family* family = nullptr;
   Settings settings;
   std::vector<Origin> origins;
-  /// Sorted by layer. There is no `Role::Head` where the embedding serves as the head.
+  /// Sorted by layer. There is no `Role::Head` where the embedding serves as the head. A draft has neither.
   std::vector<Weight> weights;
   /// The rows of Q and K put each rotary pair side by side, not half a head apart.
   bool pairs_adjacent = false;
   /// The heads of a delta rule go through all groups in turn, where transformers keeps each group's heads together.
   bool heads_tiled = false;
+  /// Empty if the model writes text. Otherwise a sentence with the evidence, and what the model is instead.
+  std::string why_no_text;
   /// Empty unless the weights were calibrated: see rescale.h.
   std::string calibration;
 
@@ -42,6 +44,9 @@ struct Model {
   /// As "hidden_size = 2048", saying so if that is a default.
   std::string explain(SettingField field) const;
 };
+
+/// Throws unless the model writes text. `consequence` ends the sentence, as in "it cannot be run".
+void require_text_model(const Model& model, std::string_view consequence, const std::string& fix);
 
 /// Reads headers and the config only. Gives nothing if it added an error to `findings`.
 std::optional<Model> describe_model(const Checkpoint& checkpoint, Findings& findings);

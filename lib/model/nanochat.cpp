@@ -44,9 +44,15 @@ void add_nanochat_config(Checkpoint& checkpoint, const std::string& weights) {
   const std::string name = fmt::format("{}meta_{}.json", weights.substr(0, weights.rfind('/') + 1), step);
   Json config = json_asset(checkpoint, name).value("model_config", Json());
   if (!config.is_object()) return;
-  const bool convolves = std::ranges::any_of(
-      checkpoint.tensors, [](const Tensor& tensor) { return tensor.name.ends_with(".attn.conv1d.weight"); });
-  config.update({{"model_type", convolves ? "slc2" : "nanochat"},
+  // What the config leaves to the code is read from the tensors.
+  bool convolves = false;
+  for (const Tensor& tensor : checkpoint.tensors) {
+    if (tensor.name.ends_with(".mlp.c_fc.weight")) config.emplace("intermediate_size", tensor.rows());
+    if (!tensor.name.ends_with(".attn.conv1d.weight")) continue;
+    config.emplace("n_kernel", tensor.row_length());
+    convolves = true;
+  }
+  config.update({{"model_type", convolves ? "slc2" : "nanochat_run"},
                  {"max_position_embeddings", config.value("sequence_len", Json())},
                  {"tie_word_embeddings", false}});
   checkpoint.asset = [files = std::move(checkpoint.asset), text = dump_json(config, 2)](const std::string& asset) {

@@ -79,6 +79,7 @@ std::vector<Junction> junctions_of(const Model& model) {
     add(layer, Role::MixerNorm, Input::MixerNorm);
     if (mixer == Mixer::Attention) add(layer, Role::Value, Input::MixerInner);
     if (mixer == Mixer::ShortConv) add(layer, Role::ConvTaps, Input::MixerInner);
+    if (mixer == Mixer::OuterConv && !model.settings.conv_norm) add(layer, Role::ConvGate, Input::MixerInner);
     add(layer, Role::FeedForwardNorm, Input::FeedForwardNorm);
     // Without a gate, `up` itself passes through the activation.
     if (model.find(Role::Gate, layer) != nullptr) add(layer, Role::Up, Input::FeedForwardInner);

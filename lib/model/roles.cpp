@@ -3,7 +3,7 @@
 namespace lfm {
 
 int64_t Dimension::size(const Settings& settings) const {
-  int64_t total = times * settings.*first * (second ? settings.*second : 1);
+  int64_t total = times * (first ? settings.*first : 1) * (second ? settings.*second : 1);
   for (const Dimension& term : plus) total += term.size(settings);
   return total;
 }
@@ -24,7 +24,19 @@ std::vector<Dimension> dimensions_of(Role role) {
     case Role::MixerPostNorm:
     case Role::FeedForwardPostNorm:
     case Role::AttentionOutBias:
+    case Role::DraftNorm:
       return {hidden};
+    case Role::Projection:
+      return {{&Settings::projection_width}, hidden};
+    case Role::DraftIn:
+      return {hidden, {&Settings::target_count, &Settings::hidden}};
+    case Role::MarkovIn:
+    case Role::MarkovOut:
+      return {{&Settings::vocabulary}, {&Settings::markov_rank}};
+    case Role::Confidence:
+      return {{&Settings::markov_rank, nullptr, 1, {hidden}}};
+    case Role::ConfidenceBias:
+      return {{nullptr}};
     case Role::Query:
       return {queries, hidden};
     case Role::Key:
@@ -43,11 +55,16 @@ std::vector<Dimension> dimensions_of(Role role) {
     case Role::GatedQuery:
       return {{&Settings::heads, &Settings::head_size, 2}, hidden};
     case Role::HeadGate:
+    case Role::ConvByHead:
       return {{&Settings::heads}, hidden};
+    case Role::ConvWithinHead:
+      return {{&Settings::head_size}, hidden};
     case Role::ConvIn:
       return {{&Settings::hidden, nullptr, 3}, hidden};
     case Role::ConvTaps:
       return {hidden, {&Settings::conv_taps}};
+    case Role::ConvValue:
+    case Role::ConvGate:
     case Role::ConvOut:
       return {hidden, hidden};
     case Role::DeltaIn:
@@ -108,41 +125,57 @@ Shape shape_of(Role role, const Settings& settings) {
 
 Shape checkpoint_shape(Role role, Shape shape) {
   if (role == Role::ConvTaps || role == Role::RecurrentTaps) shape.insert(shape.begin() + 1, 1);
-  if (role == Role::SharedRouter) shape.insert(shape.begin(), 1);
+  if (role == Role::SharedRouter || role == Role::Confidence) shape.insert(shape.begin(), 1);
   return shape;
 }
 
 Shape gguf_shape(Role role, Shape shape, const Settings& settings) {
-  if (role == Role::SharedRouter) return {1, shape[0]};
+  if (role == Role::SharedRouter || role == Role::Confidence) return {1, shape[0]};
   if (role == Role::StateNorm) return {settings.state_groups, shape[0] / settings.state_groups};
   if (role == Role::StateSkip || (role == Role::Decay && settings.has(Mixer::StateSpace))) shape.push_back(1);
   return shape;
 }
 
 std::vector<Role> roles_of(LayerKind kind, const Settings& settings) {
-  std::vector<Role> roles = {Role::MixerNorm};
+  std::vector<Role> roles;
   const auto add = [&](bool present, std::initializer_list<Role> more) {
     if (present) roles.insert(roles.end(), more);
   };
+  const bool has_gains = !settings.weightless_norms;
+  add(has_gains, {Role::MixerNorm});
   const bool attends = kind.mixer == Mixer::Attention, routes = kind.feed_forward == FeedForward::Routed;
   add(attends, {settings.value_gates ? Role::GatedQuery : Role::Query, Role::Key, Role::Value, Role::AttentionOut});
   add(attends && settings.head_gates, {Role::HeadGate});
   add(attends && settings.qkv_bias, {Role::QueryBias, Role::KeyBias, Role::ValueBias});
   add(attends && settings.output_bias, {Role::AttentionOutBias});
-  add(attends && settings.qk_norm, {Role::QueryNorm, Role::KeyNorm});
+  add(attends && settings.qk_norm && has_gains, {Role::QueryNorm, Role::KeyNorm});
   add(kind.mixer == Mixer::ShortConv, {Role::ConvIn, Role::ConvTaps, Role::ConvOut});
+  add(kind.mixer == Mixer::OuterConv,
+      {Role::ConvValue, Role::ConvGate, Role::ConvByHead, Role::ConvWithinHead, Role::ConvTaps, Role::ConvOut});
   const bool is_delta = kind.mixer == Mixer::DeltaNet, is_state_space = kind.mixer == Mixer::StateSpace;
   add(is_delta, {Role::DeltaIn, Role::DeltaGate, Role::DeltaStep, Role::DeltaRate, Role::DeltaNorm});
   add(is_state_space, {Role::StateIn, Role::StateTapsBias, Role::StateSkip, Role::StateNorm});
   add(is_delta || is_state_space, {Role::RecurrentTaps, Role::StepBias, Role::Decay, Role::RecurrentOut});
   add(settings.post_norms, {Role::MixerPostNorm});
   if (kind.feed_forward == FeedForward::None) return roles;
-  add(true, {Role::FeedForwardNorm});
-  add(!routes, {Role::Gate, Role::Up, Role::Down});
+  add(has_gains, {Role::FeedForwardNorm});
+  add(!routes && !settings.squared_relu, {Role::Gate});
+  add(!routes, {Role::Up, Role::Down});
   add(routes, {Role::Router, Role::ExpertGate, Role::ExpertUp, Role::ExpertDown});
   add(routes && settings.expert_bias, {Role::ExpertBias});
   add(routes && settings.shared_width > 0, {Role::SharedRouter, Role::SharedGate, Role::SharedUp, Role::SharedDown});
   add(settings.post_norms, {Role::FeedForwardPostNorm});
+  return roles;
+}
+
+std::vector<Role> outer_roles(const Settings& settings) {
+  std::vector<Role> roles;
+  if (!settings.weightless_norms) roles.push_back(Role::FinalNorm);
+  if (settings.projection_width > 0) roles.push_back(Role::Projection);
+  if (settings.target_count > 0) {
+    roles.insert(roles.end(), {Role::DraftIn, Role::DraftNorm, Role::MarkovIn, Role::MarkovOut, Role::Confidence,
+                               Role::ConfidenceBias});
+  }
   return roles;
 }
 
@@ -152,6 +185,10 @@ Input input_of(Role role) {
     case Role::Key:
     case Role::Value:
     case Role::ConvIn:
+    case Role::ConvValue:
+    case Role::ConvGate:
+    case Role::ConvByHead:
+    case Role::ConvWithinHead:
     case Role::GatedQuery:
     case Role::HeadGate:
     case Role::DeltaIn:
@@ -178,6 +215,7 @@ Input input_of(Role role) {
     case Role::SharedDown:
       return Input::FeedForwardInner;
     case Role::Head:
+    case Role::Projection:
       return Input::FinalNorm;
     default:
       return Input::None;
@@ -185,8 +223,20 @@ Input input_of(Role role) {
 }
 
 bool is_quantizable(Role role) {
-  return role == Role::Embedding ||
-         (input_of(role) != Input::None && role != Role::Router && role != Role::SharedRouter);
+  switch (role) {
+    case Role::Embedding:
+    case Role::DraftIn:
+    case Role::MarkovIn:
+    case Role::MarkovOut:
+      return true;
+    case Role::Router:
+    case Role::SharedRouter:
+    case Role::ConvByHead:
+    case Role::ConvWithinHead:
+      return false;
+    default:
+      return input_of(role) != Input::None;
+  }
 }
 
 }  // namespace lfm

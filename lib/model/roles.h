@@ -12,10 +12,11 @@ namespace lfm {
 // clang-format off
 enum class Role : uint8_t {
   Embedding, FinalNorm, Head, RopeDivisors,
+  Projection, DraftIn, DraftNorm, MarkovIn, MarkovOut, Confidence, ConfidenceBias,
   MixerNorm, FeedForwardNorm, MixerPostNorm, FeedForwardPostNorm,
   Query, Key, Value, AttentionOut, QueryBias, KeyBias, ValueBias, AttentionOutBias, QueryNorm, KeyNorm,
   GatedQuery, HeadGate,
-  ConvIn, ConvTaps, ConvOut,
+  ConvIn, ConvValue, ConvGate, ConvByHead, ConvWithinHead, ConvTaps, ConvOut,
   DeltaIn, DeltaGate, DeltaStep, DeltaRate, DeltaNorm,
   StateIn, StateTapsBias, StateSkip, StateNorm,
   RecurrentTaps, StepBias, Decay, RecurrentOut,
@@ -28,7 +29,7 @@ enum class Role : uint8_t {
 /// The layer number of tensors that belong to no layer.
 inline constexpr int kNoLayer = -1;
 
-/// One dimension: `times`, times a setting, times another if there is one, plus any further such terms.
+/// One dimension: `times`, times up to two settings, plus any further such terms.
 struct Dimension {
   int64_t Settings::*first;
   int64_t Settings::*second = nullptr;
@@ -49,6 +50,9 @@ Shape gguf_shape(Role role, Shape shape, const Settings& settings);
 
 /// The roles that a layer of this kind must fill.
 std::vector<Role> roles_of(LayerKind kind, const Settings& settings);
+
+/// The same for the tensors outside the layers, other than the embedding and the head.
+std::vector<Role> outer_roles(const Settings& settings);
 
 constexpr bool is_expert(Role role) { return role >= Role::ExpertGate; }
 

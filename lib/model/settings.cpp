@@ -68,6 +68,7 @@ std::vector<float> rope_frequencies(const Settings& settings, bool windowed) {
     const float divisor = windowed ? 1 : frequencies[pair];
     frequencies[pair] =
         divisor == kStillDivisor ? 0 : static_cast<float>(kTurn / wavelength(settings, theta, pair) / divisor);
+    if (settings.rope_reversed) frequencies[pair] = -frequencies[pair];
   }
   return frequencies;
 }

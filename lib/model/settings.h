@@ -8,7 +8,7 @@
 
 namespace lfm {
 
-enum class Mixer : uint8_t { Attention, ShortConv, DeltaNet, StateSpace };
+enum class Mixer : uint8_t { Attention, ShortConv, DeltaNet, StateSpace, OuterConv };
 enum class FeedForward : uint8_t { Dense, Routed, None };
 enum class Gating : uint8_t { Softmax, Sigmoid };
 
@@ -40,10 +40,17 @@ struct Settings {
   float norm_epsilon = 0;
   bool tied_head = false;  ///< As the config declares it. A stored head is used whatever this says.
 
-  bool post_norms = false;  ///< The result of each mixer and feed-forward is normed before it is added.
+  bool post_norms = false;        ///< The result of each mixer and feed-forward is normed before it is added.
+  bool weightless_norms = false;  ///< No norm has a gain.
+  bool embedding_norm = false;    ///< A token's row is normed before the first layer.
+  float logit_cap = 0;            ///< Unless it is zero, a logit z becomes cap * tanh(z / cap).
 
   int64_t heads = 0, kv_heads = 0, head_size = 0;
   bool qk_norm = false, qkv_bias = false, output_bias = false;
+  bool qk_norm_last = false;   ///< It follows the rotation. Only for weightless norms.
+  bool rope_reversed = false;  ///< Pairs turn the other way.
+  bool rope_rounded = false;   ///< Cosines and sines are rounded to BF16.
+  bool rope_halves = true;     ///< A checkpoint's pairs lie half a head apart, and not side by side.
   float rope_theta = 0;
   RopeScaling rope_scaling;
   int64_t unpaired_values = 0;  ///< The last values of a head, which are in no rotary pair.
@@ -58,12 +65,14 @@ struct Settings {
   bool head_gates = false, value_gates = false;
 
   int64_t conv_taps = 0;
+  bool conv_norm = false;  ///< The gated result of an `OuterConv` is normed.
 
   /// Each head of a recurrent mixer keeps a matrix of `state_size` by `state_head_size`. The heads of a group share
   /// their queries and keys.
   int64_t state_heads = 0, state_groups = 0, state_size = 0, state_head_size = 0;
 
   int64_t dense_width = 0;
+  bool squared_relu = false;  ///< A dense feed-forward has this activation, and no gate.
   int64_t experts = 0, experts_used = 0, expert_width = 0;
   Gating gating = Gating::Softmax;
   bool expert_bias = false;        ///< Added to the scores to choose experts, but not to weigh them.
@@ -72,11 +81,21 @@ struct Settings {
   float routed_scale = 1;
   int64_t shared_width = 0;  ///< Of an expert that every token meets.
 
+  // What follows belongs to models that do not write text, which are converted but never run.
+  bool bidirectional = false;
+  int64_t pooling = 0;  ///< By GGUF's numbers: none, the mean, the first token or the last.
+  int64_t projection_width = 0;
+  /// A draft reads what these layers of its target give out, and proposes a block of tokens.
+  std::vector<int64_t> target_layers;
+  int64_t target_count = 0, draft_block = 0, markov_rank = 0, mask_token = 0;
+  bool samples_anchor = false;  ///< The block's first place, which holds the known token, makes a proposal too.
+
   std::vector<LayerKind> layers;
 
   bool has(Mixer mixer) const;
   bool has(FeedForward feed_forward) const;
   bool has_window() const;
+  bool has_convolution() const { return has(Mixer::ShortConv) || has(Mixer::OuterConv); }
   bool has_recurrence() const { return has(Mixer::DeltaNet) || has(Mixer::StateSpace); }
   int64_t rotary_size() const { return head_size - unpaired_values; }
 };

@@ -11,12 +11,14 @@
 namespace lfm {
 namespace {
 
-constexpr const char* kGroups[] = {"embedding", "head", "attention", "conv", "recurrent", "ffn", "experts"};
+constexpr const char* kGroups[] = {"embedding", "head", "attention", "conv",
+                                   "recurrent", "ffn",  "experts",   "projections"};
 
 const char* group_of(Role role) {
   if (role == Role::Embedding) return "embedding";
   if (role == Role::Head) return "head";
-  if (role == Role::ConvIn || role == Role::ConvOut) return "conv";
+  if (role >= Role::Projection && role <= Role::MarkovOut) return "projections";
+  if (role >= Role::ConvIn && role <= Role::ConvOut) return "conv";
   if (role >= Role::DeltaIn && role <= Role::RecurrentOut) return "recurrent";
   if (role >= Role::Gate && role <= Role::SharedDown) return "ffn";
   return is_expert(role) ? "experts" : "attention";
@@ -141,8 +143,8 @@ bool PlannedTensor::is_requantized() const {
 
 std::optional<uint32_t> Plan::file_type() const {
   if (recipe.file_type) return recipe.file_type;
-  const Type type = std::ranges::find(tensors, Role::Embedding, [](const PlannedTensor& tensor) {
-                      return tensor.source.role;
+  const Type type = std::ranges::find_if(tensors, [](const PlannedTensor& tensor) {
+                      return is_quantizable(tensor.source.role);
                     })->encoding.type;
   const bool uniform = std::ranges::all_of(tensors, [&](const PlannedTensor& tensor) {
     return tensor.encoding.type == type || !is_quantizable(tensor.source.role);

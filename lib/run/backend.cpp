@@ -1,5 +1,6 @@
 #include "lib/run/backend.h"
 
+#include "lib/run/cpu/rows.h"
 #include "lib/run/cuda/cuda_backend.h"
 #include "quant/codec.h"
 
@@ -9,8 +10,10 @@ namespace lfm {
 void Backend::embed(std::span<const TokenId> tokens, std::span<float> hidden) const {
   const Matrix& table = program_.embedding;
   for (size_t i = 0; i < tokens.size(); ++i) {
-    decode(table.type, {table.data + tokens[i] * table.row_bytes(), table.row_bytes()},
-           hidden.subspan(i * table.columns, table.columns));
+    const std::span<float> row = hidden.subspan(i * table.columns, table.columns);
+    decode(table.type, {table.data + tokens[i] * table.row_bytes(), table.row_bytes()}, row);
+    if (const Vector& gain = program_.embedding_norm; !gain.empty())
+      cpu::rms_norm(row.data(), gain.data(), program_.settings.norm_epsilon, table.columns, row.data());
   }
 }
 

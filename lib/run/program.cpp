@@ -42,13 +42,21 @@ class Lowering {
     return tensor == nullptr ? Vector() : tensor->read_floats();
   }
 
+  /// The gain of a norm over `size` values, if the model has that norm.
+  Vector gain(Role role, int layer, int64_t size) const {
+    return model_.settings.weightless_norms ? Vector(size, 1) : vector(role, layer);
+  }
+  Vector gain(Role role, int layer) const { return gain(role, layer, model_.settings.hidden); }
+
   Step mixer(int layer) {
-    Step step{layer, vector(Role::MixerNorm, layer), vector(Role::MixerPostNorm, layer)};
+    Step step{layer, gain(Role::MixerNorm, layer), vector(Role::MixerPostNorm, layer)};
     const Mixer kind = model_.settings.layers[layer].mixer;
     if (kind == Mixer::Attention) {
       step.operation = attention(layer);
     } else if (kind == Mixer::ShortConv) {
       step.operation = ConvStep{matrix(Role::ConvIn, layer), matrix(Role::ConvOut, layer), taps(Role::ConvTaps, layer)};
+    } else if (kind == Mixer::OuterConv) {
+      step.operation = outer_conv(layer);
     } else {
       step.operation = kind == Mixer::DeltaNet ? delta_net(layer) : state_space(layer);
     }
@@ -56,9 +64,10 @@ class Lowering {
   }
 
   Step feed_forward(int layer) {
-    Step step{layer, vector(Role::FeedForwardNorm, layer), vector(Role::FeedForwardPostNorm, layer)};
+    Step step{layer, gain(Role::FeedForwardNorm, layer), vector(Role::FeedForwardPostNorm, layer)};
     if (model_.settings.layers[layer].feed_forward == FeedForward::Dense) {
-      step.operation = DenseStep{matrix(Role::Gate, layer), matrix(Role::Up, layer), matrix(Role::Down, layer)};
+      step.operation = DenseStep{model_.settings.squared_relu ? Matrix() : matrix(Role::Gate, layer),
+                                 matrix(Role::Up, layer), matrix(Role::Down, layer)};
       return step;
     }
     RoutedStep routed{router(Role::Router, layer), vector(Role::ExpertBias, layer)};
@@ -110,10 +119,17 @@ class Lowering {
             vector(Role::KeyBias, layer),
             vector(Role::ValueBias, layer),
             vector(Role::AttentionOutBias, layer),
-            vector(Role::QueryNorm, layer),
-            vector(Role::KeyNorm, layer),
+            gain(Role::QueryNorm, layer, settings.head_size),
+            gain(Role::KeyNorm, layer, settings.head_size),
             settings.head_gates ? std::optional(matrix(Role::HeadGate, layer)) : std::nullopt,
             settings.layers[layer].windowed ? settings.window : 0};
+  }
+
+  ConvStep outer_conv(int layer) {
+    const Settings& settings = model_.settings;
+    return {matrix(Role::ConvValue, layer), matrix(Role::ConvOut, layer), taps(Role::ConvTaps, layer),
+            OuterGates{matrix(Role::ConvByHead, layer), matrix(Role::ConvWithinHead, layer),
+                       matrix(Role::ConvGate, layer), Vector(settings.conv_norm ? settings.hidden : 0, 1)}};
   }
 
   RecurrentStep recurrent(int layer) {
@@ -195,7 +211,11 @@ struct BytesRead {
     return step.in.bytes() + step.gate.bytes() + step.step.bytes() + step.out.bytes() +
            step.rate.value_or(Matrix()).bytes();
   }
-  uint64_t operator()(const ConvStep& step) const { return step.in.bytes() + step.out.bytes(); }
+  uint64_t operator()(const ConvStep& step) const {
+    const std::optional<OuterGates>& outer = step.outer;
+    return step.in.bytes() + step.out.bytes() +
+           (outer ? outer->by_head.bytes() + outer->within_head.bytes() + outer->result.bytes() : 0);
+  }
   uint64_t operator()(const DenseStep& step) const { return step.gate.bytes() + step.up.bytes() + step.down.bytes(); }
   uint64_t operator()(const RoutedStep& step) const {
     return step.router.bytes() + experts_used * (*this)(step.experts.front()) +
@@ -212,13 +232,15 @@ uint64_t Program::bytes_per_token() const {
 }
 
 Program lower(const Model& model, const Slice& slice, const Progress& progress) {
+  require_text_model(model, "it cannot generate text", "Give a causal language model");
   Program program{.where = model.where, .settings = model.settings, .pairs_adjacent = model.pairs_adjacent};
   Lowering lowering(model, program);
   if (slice.embedding) program.embedding = lowering.matrix(Role::Embedding, kNoLayer);
+  if (model.settings.embedding_norm) program.embedding_norm.assign(model.settings.hidden, 1);
   if (slice.head) {
     program.head = slice.embedding && model.find(Role::Head) == nullptr ? program.embedding
                                                                         : lowering.matrix(model.head(), Role::Head);
-    program.final_norm = lowering.vector(Role::FinalNorm, kNoLayer);
+    program.final_norm = lowering.gain(Role::FinalNorm, kNoLayer);
   }
   for (int layer = slice.first_layer; layer < std::min<int64_t>(slice.end_layer, model.settings.layer_count); ++layer) {
     program.steps.push_back(lowering.mixer(layer));

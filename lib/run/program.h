@@ -36,9 +36,18 @@ struct AttentionStep {
   int64_t window = 0;  ///< How many positions a token sees, its own included. Zero is all.
 };
 
+/// Before the taps, value d of head h is multiplied by silu(silu(by_head[h]) * within_head[d]). After them comes
+/// silu, then the factor `result`, and an RMS norm unless `norm` is empty.
+struct OuterGates {
+  Matrix by_head, within_head, result;
+  Vector norm;
+};
+
+/// Without `outer`, `in` gives a factor for before the taps, one for after them, and the values.
 struct ConvStep {
   Matrix in, out;
   Vector taps;  ///< [taps, channels]. The last tap meets the current token.
+  std::optional<OuterGates> outer;
 };
 
 /// Filters its inputs through taps and silu, takes them through `Recurrence`, and gates and norms the result.
@@ -55,9 +64,11 @@ struct RecurrentStep {
   int64_t norm_size = 0;
 };
 
-/// down(silu(gate x) * up x)
+/// down(silu(gate x) * up x), or with an empty gate down(relu(up x)²)
 struct DenseStep {
   Matrix gate, up, down;
+
+  bool is_gated() const { return gate.rows > 0; }
 };
 
 /// An expert whose result is multiplied by the sigmoid of a router's one row.
@@ -85,7 +96,7 @@ struct Program {
   Settings settings;
   bool pairs_adjacent = false;
   Matrix embedding, head;
-  Vector final_norm;
+  Vector embedding_norm, final_norm;
   /// For each layer that was lowered, its mixer and then its feed-forward, if it has one.
   std::vector<Step> steps;
   /// Keeps the matrices' bytes alive.

@@ -92,7 +92,7 @@ void Session::mark() {
 void Session::rewind(int64_t count) {
   count = std::min(count, std::ssize(tokens_));
   const Settings& settings = program_.settings;
-  if ((settings.has(Mixer::ShortConv) || settings.has_recurrence() || settings.has_window()) && count < earliest_) {
+  if ((settings.has_convolution() || settings.has_recurrence() || settings.has_window()) && count < earliest_) {
     count = count < marked_.earliest ? 0 : std::min(count, marked_.latest);
     if (count > 0) backend_->restore_state();
     earliest_ = count > 0 ? marked_.earliest : 0;

@@ -102,13 +102,13 @@ Json settings_profile(const Model& model, Container container) {
   const Settings& settings = model.settings;
   Json layers = Json::array();
   for (const LayerKind& layer : settings.layers) {
-    constexpr const char* kMixers[] = {"attention", "conv", "gated deltanet", "mamba2"};
+    constexpr const char* kMixers[] = {"attention", "conv", "gated deltanet", "mamba2", "slc2"};
     layers.push_back(std::string(layer.windowed ? "sliding " : "") + kMixers[static_cast<size_t>(layer.mixer)] +
                      (layer.feed_forward == FeedForward::Routed ? " with experts" : ""));
   }
   // A GGUF does not tell apart the families that share its architecture.
-  const Family& family = *find_family(model.family->gguf_architecture, &Family::gguf_architecture);
-  Json profile = {{"family", family.model_type},
+  const Family* first = find_family(model.family->gguf_architecture, &Family::gguf_architecture);
+  Json profile = {{"family", (first != nullptr ? first : model.family)->model_type},
                   {"layer count", settings.layer_count},
                   {"list of layers", layers},
                   {"embedding's row count", settings.vocabulary},
@@ -134,7 +134,19 @@ Json settings_profile(const Model& model, Container container) {
                     {"state size", settings.state_size},
                     {"recurrent head size", settings.state_head_size}});
   }
-  if (settings.has(Mixer::ShortConv) || settings.has_recurrence()) profile["convolution's length"] = settings.conv_taps;
+  constexpr const char* kPurposes[] = {"writing text", "encoding", "drafting"};
+  profile.update({{"purpose", kPurposes[static_cast<size_t>(model.family->purpose)]},
+                  {"cap on the logits", tidy(settings.logit_cap)},
+                  {"use of a norm after the convolution", settings.conv_norm}});
+  if (model.family->purpose == Purpose::Encoder)
+    profile.update({{"use of both directions", settings.bidirectional}, {"pooling type", settings.pooling}});
+  if (model.family->purpose == Purpose::Draft) {
+    profile.update({{"list of the target's layers", settings.target_layers},
+                    {"block size", settings.draft_block},
+                    {"mask token", settings.mask_token},
+                    {"sampling from the anchor", settings.samples_anchor}});
+  }
+  if (settings.has_convolution() || settings.has_recurrence()) profile["convolution's length"] = settings.conv_taps;
   if (settings.has(FeedForward::Dense)) profile["feed-forward width"] = settings.dense_width;
   if (settings.has(FeedForward::Routed)) {
     profile.update({{"expert count", settings.experts},

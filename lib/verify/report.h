@@ -55,6 +55,7 @@ struct Sample {
 enum class Verdict {
   Broken,
   Inconclusive,  ///< Nothing failed, but the model cannot be run.
+  Unrun,         ///< An encoder or a draft, with its source's settings and tensors.
   Works,         ///< Nothing failed, and there is no source to compare with.
   Lossy,         ///< As expected for its types.
   Faithful,
@@ -68,6 +69,7 @@ struct Verification {
       generation{"generation"};
 
   std::string against;  ///< Empty if there was nothing to compare with.
+  bool writes_text = true;
   std::vector<TensorError> tensor_errors;
   int64_t positions = 0;
   std::optional<double> perplexity, expected_kl;
@@ -82,7 +84,7 @@ struct Verification {
   }
   const Stage* first_failed() const;
   Verdict verdict() const;
-  bool passed() const { return verdict() >= Verdict::Works; }
+  bool passed() const { return verdict() >= Verdict::Unrun; }
 };
 
 }  // namespace lfm

@@ -8,6 +8,8 @@
 #include <map>
 #include <nlohmann/json.hpp>
 
+#include "lib/model/causal.h"
+#include "lib/model/draft.h"
 #include "lib/model/forms.h"
 #include "lib/run/session.h"
 #include "lib/text/unicode.h"
@@ -110,6 +112,12 @@ class Verifier::Job {
     structure();
     text();
     timed(result_.tensors, &Job::tensors);
+    if (!result_.writes_text) {
+      const std::string why = file_.model ? file_.model->why_no_text : "";
+      result_.logits.summary = why.empty() ? "the source does not write text" : why;
+      result_.generation.summary = "lfmtool does not run encoders or drafts";
+      return std::move(result_);
+    }
     if (file_.model && std::ranges::all_of(checkpoint.tensors, can_run, &Tensor::type)) {
       attempt(result_.logits, [&] { program_ = lower(*file_.model, {}, progress_); });
     }
@@ -137,6 +145,11 @@ class Verifier::Job {
 
   void structure() {
     Stage& stage = result_.structure;
+    const bool source_is_mute = source_ != nullptr && !source_->model.why_no_text.empty();
+    result_.writes_text = !source_is_mute && (!file_.model || file_.model->why_no_text.empty());
+    // That is a fault only if the reference writes text.
+    if (file_.model && (reference_ == nullptr || source_is_mute))
+      std::erase_if(file_.config.findings.all, [](const Finding& finding) { return finding.id == kNotAChatModel; });
     take_findings(file_.files, stage);
     take_section(file_.config, stage);
     if (reference_ == nullptr || !file_.model) return;
@@ -145,11 +158,11 @@ class Verifier::Job {
   }
 
   void text() {
-    if (reference_ == nullptr || !file_.tokenizer) {
+    if (reference_ == nullptr || !file_.tokenizer || (source_ != nullptr && !source_->tokenizer)) {
       take_section(file_.vocabulary, result_.tokenizer);
       take_section(file_.chat, result_.chat_template);
       // The source's tokenizer did load, so the file's is of another kind.
-      if (reference_ != nullptr && file_.model && result_.tokenizer.failures.empty())
+      if (reference_ != nullptr && file_.model && !file_.tokenizer && result_.tokenizer.failures.empty())
         result_.tokenizer.failures.push_back(file_.vocabulary.skipped);
       return;
     }
@@ -293,8 +306,8 @@ class Verifier::Job {
       const Sample& sample = result_.samples[i];
       if (sample.problem.empty()) continue;
       if (suspect && !source_->samples)
-        source_->samples =
-            generate_samples(lower(source_->model, {}, progress_), source_->tokenizer, verifier_.compute(), progress_);
+        source_->samples = generate_samples(lower(source_->model, {}, progress_), source_->tokenizer.value(),
+                                            verifier_.compute(), progress_);
       const bool fails = suspect && (*source_->samples)[i].problem.empty();
       (fails ? stage.failures : stage.warnings)
           .push_back(fmt::format("the reply to \"{}\" {}{}", sample.prompt, sample.problem,
@@ -322,6 +335,7 @@ const Stage* Verification::first_failed() const {
 
 Verdict Verification::verdict() const {
   if (first_failed() != nullptr) return Verdict::Broken;
+  if (!writes_text && tensors.ran) return Verdict::Unrun;
   if (!perplexity) return Verdict::Inconclusive;
   if (!divergence) return Verdict::Works;
   return divergence->kl_mean > thresholds::kKlNoise ? Verdict::Lossy : Verdict::Faithful;
@@ -334,14 +348,17 @@ Verifier::Verifier(Reference saved, VerifyOptions options) : Verifier(std::move(
 }
 
 Verifier::Verifier(const Checkpoint& source, Model model, VerifyOptions options) : Verifier(std::move(options)) {
-  const Tokenizer tokenizer(load_vocabulary(source));
-  Corpus corpus = make_corpus(tokenizer, model, options_);
+  std::optional<Tokenizer> tokenizer;
+  Corpus corpus;
+  const auto profile = std::make_shared<Json>();
+  if (!lacks_tokenizer(source, model)) {
+    corpus = make_corpus(tokenizer.emplace(load_vocabulary(source)), model, options_);
+    (*profile)["template"] = template_profile(tokenizer->vocabulary());
+    (*profile)["tokenizer"] = tokenizer_profile(*tokenizer);
+  }
   if (source.location.remote) model = resident(std::move(model), options_.progress);
   drop_redundant_head(model);
-  const auto profile = std::make_shared<Json>();
   (*profile)["settings"] = settings_profile(model, source.container);
-  (*profile)["template"] = template_profile(tokenizer.vocabulary());
-  (*profile)["tokenizer"] = tokenizer_profile(tokenizer);
   reference_ = {source.location.name, profile, model.settings.vocabulary, std::move(corpus)};
   source_.emplace(Source{std::move(model), tokenizer});
 }

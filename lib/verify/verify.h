@@ -39,7 +39,7 @@ class Verifier {
  private:
   struct Source {
     Model model;
-    Tokenizer tokenizer;
+    std::optional<Tokenizer> tokenizer;  ///< Only a draft may lack one.
     std::optional<Pass> pass;
     std::optional<std::vector<Sample>> samples;
   };

@@ -56,8 +56,10 @@ TEST(Rescaling, LeavesTransformersLogitsInEveryFamily) {
       for (float& factor : rescalings.back().factors) factor = 0.2F + static_cast<float>(random() % 100) / 20;
     }
     const Model scaled = with_calibration(plain.model, write_calibration(plain.model, rescalings));
-    const auto gains = [](const Model& model) { return model.find(Role::MixerNorm, 0)->read_floats(); };
-    EXPECT_GT(difference(gains(scaled), gains(plain.model)), 0.5) << name;
+    const auto gains = [](const Model& model) {
+      return model.find(model.settings.weightless_norms ? Role::Value : Role::MixerNorm, 1)->read_floats();
+    };
+    EXPECT_GT(difference(gains(scaled), gains(plain.model)), 0.4) << name;
     EXPECT_LT(difference(gains(with_calibration(scaled, "")), gains(plain.model)), 1e-6) << name;
     const Program program = lower(scaled);
     Session session(program, Precision::Exact, plain.pool);

@@ -1,5 +1,7 @@
 #include "tests/convert/models.h"
 
+#include <fmt/core.h>
+
 #include <cmath>
 #include <sstream>
 
@@ -58,8 +60,25 @@ Arrays read_arrays(const std::filesystem::path& source) {
   return arrays;
 }
 
-Draft::Draft(const std::string& family)
-    : config(cases("families").at(family)["config"]), tensors(make_arrays(cases("families")[family]["shapes"])) {
+void expect_like_llama_cpp(const std::filesystem::path& path, const Json& recorded) {
+  const Checkpoint file = open_checkpoint(path);
+  EXPECT_EQ(file.tensors.size(), recorded["gguf"].size());
+  for (const Tensor& tensor : file.tensors) {
+    uint64_t sum = 0, place = 0;
+    for (const std::byte byte : tensor.mapped()) sum += static_cast<uint64_t>(byte) * ++place;
+    EXPECT_EQ(fmt::format("{} {} {}", name_of(tensor.type), to_string(tensor.shape), sum),
+              recorded["gguf"].value(tensor.name, "absent"))
+        << tensor.name;
+  }
+  for (const auto& key : recorded["keys"].items()) {
+    ASSERT_NE(file.metadata.find(key.key()), nullptr) << key.key();
+    const Json value = to_json(*file.metadata.find(key.key()));
+    EXPECT_TRUE(value.is_number() ? value.get<float>() == key.value().get<float>() : value == key.value()) << key.key();
+  }
+}
+
+Draft::Draft(const std::string& family, const std::string& cases_name)
+    : config(cases(cases_name).at(family)["config"]), tensors(make_arrays(cases(cases_name)[family]["shapes"])) {
   for (const char* name : {"tokenizer.json", "tokenizer_config.json", "chat_template.jinja"})
     files[name] = read_file(data_path("tiny-lfm2") / name);
 }
@@ -73,8 +92,10 @@ StringMap Draft::all_files() const {
 
 std::filesystem::path Converting::save(const StringMap& files) {
   std::filesystem::path folder = in / fresh_name() / "mon modèle";
-  std::filesystem::create_directories(folder);
-  for (const auto& [name, content] : files) write_file(folder / name, content);
+  for (const auto& [name, content] : files) {
+    std::filesystem::create_directories((folder / name).parent_path());
+    write_file(folder / name, content);
+  }
   return folder;
 }
 

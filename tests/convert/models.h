@@ -30,8 +30,11 @@ Arrays make_arrays(const Json& shapes, const Json& copies = Json::object());
 std::string to_safetensors(const Arrays& arrays);
 Arrays read_arrays(const std::filesystem::path& source);
 
+/// Holds a GGUF to what a case records of llama.cpp's converter.
+void expect_like_llama_cpp(const std::filesystem::path& path, const Json& recorded);
+
 struct Draft {
-  explicit Draft(const std::string& family);
+  explicit Draft(const std::string& family, const std::string& cases_name = "families");
 
   /// Adds `config.json`, and `model.safetensors` if there are tensors, to `files`.
   StringMap all_files() const;

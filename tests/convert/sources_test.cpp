@@ -71,24 +71,13 @@ void add_token(StringMap& files) {
 }
 
 TEST_F(Sources, EveryFamilyGivesTheTensorsAndKeysOfLlamaCppsConverter) {
-  ASSERT_EQ(cases("families").size(), all_families().size());
+  ASSERT_EQ(cases("families").size(), std::ranges::count_if(all_families(), [](const Family& family) {
+              return family.purpose == Purpose::Text && !family.gguf_architecture.empty();
+            }));
   for (const auto& family : cases("families").items()) {
     if (!family.value().contains("gguf")) continue;  // Newer than that converter.
-    const Checkpoint file = open_checkpoint(gguf(Draft(family.key())));
-    EXPECT_EQ(file.tensors.size(), family.value()["gguf"].size());
-    for (const Tensor& tensor : file.tensors) {
-      uint64_t sum = 0, place = 0;
-      for (const std::byte byte : tensor.mapped()) sum += static_cast<uint64_t>(byte) * ++place;
-      EXPECT_EQ(fmt::format("{} {} {}", name_of(tensor.type), to_string(tensor.shape), sum),
-                family.value()["gguf"].value(tensor.name, "absent"))
-          << family.key() << " " << tensor.name;
-    }
-    for (const auto& key : family.value()["keys"].items()) {
-      ASSERT_NE(file.metadata.find(key.key()), nullptr) << key.key();
-      const Json value = to_json(*file.metadata.find(key.key()));
-      EXPECT_TRUE(value.is_number() ? value.get<float>() == key.value().get<float>() : value == key.value())
-          << key.key();
-    }
+    SCOPED_TRACE(family.key());
+    expect_like_llama_cpp(gguf(Draft(family.key())), family.value());
   }
 }
 

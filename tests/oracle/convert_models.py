@@ -135,12 +135,12 @@ def load(folder: Path) -> Any:
     return model
 
 
-def reference_gguf(llama: Path, folder: Path, out: Path) -> None:
+def reference_gguf(llama: Path, folder: Path, out: Path, *options: str) -> None:
     """llama.cpp's converter knows tokenizers by hash, so it is told the name of ours."""
     from conversion.base import TextModel
 
     TextModel.get_vocab_base_pre = lambda self, tokenizer: "lfm2"
-    sys.argv = ["convert", str(folder), "--outtype", "bf16", "--outfile", str(out)]
+    sys.argv = ["convert", str(folder), "--outtype", "bf16", "--outfile", str(out), *options]
     if "qwen3_5" in (folder / "config.json").read_text():
         sys.argv.append("--no-mtp")
     runpy.run_path(str(llama / "convert_hf_to_gguf.py"), run_name="__main__")

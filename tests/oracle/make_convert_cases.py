@@ -1,7 +1,9 @@
 #!/usr/bin/env python3
 """Writes the expected values under tests/data/convert, from gguf, torch, transformers, PEFT and llama.cpp.
 
-PYTHONPATH=LLAMA:LLAMA/gguf-py tests/oracle/make_convert_cases.py LLAMA [blocks] [families] [presets] [adapters]
+PYTHONPATH=LLAMA:LLAMA/gguf-py tests/oracle/make_convert_cases.py LLAMA [PART...]
+
+The parts are blocks, families, encoders, presets and adapters.
 """
 
 import ctypes
@@ -66,8 +68,23 @@ def blocks(llama: Path, _work: Path) -> None:
     save_file(tensors, OUT / "blocks.safetensors")
 
 
+def describe(path: Path) -> dict[str, Any]:
+    """Each tensor's type, shape and a sum over its bytes, and the settings."""
+    file = gguf.GGUFReader(path)
+    tensors = {}
+    for tensor in file.tensors:
+        data, kind = tensor.data, tensor.tensor_type.name
+        if tensor.name == "conf_proj.weight":  # A single row, which lfmtool keeps in float32.
+            data, kind = gguf.dequantize(data, tensor.tensor_type), "F32"
+        raw = data.reshape(-1).view(np.uint8).astype(np.int64)
+        tensors[tensor.name] = f"{kind} {tensor.shape.tolist()[::-1]} {int(raw @ np.arange(1, raw.size + 1))}"
+    wanted = (file.fields["general.architecture"].contents() + ".", "tokenizer.ggml.mask_token_id")
+    keys = {key: field.contents() for key, field in file.fields.items() if key.startswith(wanted)}
+    return {"gguf": tensors, "keys": keys}
+
+
 def families(llama: Path, work: Path) -> dict[str, Any]:
-    """What llama.cpp's converter writes: each tensor's type, shape and a sum over its bytes, and the settings."""
+    """What llama.cpp's converter writes."""
     cases = {}
     for name, config in FAMILIES.items():
         shapes = write_model(work / name, config)
@@ -75,15 +92,64 @@ def families(llama: Path, work: Path) -> dict[str, Any]:
             cases[name] = {"config": config, "shapes": shapes}
             continue
         reference_gguf(llama, work / name, work / "reference.gguf")
-        file = gguf.GGUFReader(work / "reference.gguf")
-        tensors = {}
-        for tensor in file.tensors:
-            raw = tensor.data.reshape(-1).view(np.uint8).astype(np.int64)
-            total = int(raw @ np.arange(1, raw.size + 1))
-            tensors[tensor.name] = f"{tensor.tensor_type.name} {tensor.shape.tolist()[::-1]} {total}"
-        prefix = file.fields["general.architecture"].contents() + "."
-        keys = {key: field.contents() for key, field in file.fields.items() if key.startswith(prefix)}
-        cases[name] = {"config": config, "shapes": shapes, "gguf": tensors, "keys": keys}
+        cases[name] = {"config": config, "shapes": shapes} | describe(work / "reference.gguf")
+    return cases
+
+
+def modules(*names: str) -> list[dict[str, str]]:
+    paths = [f"{i}_{name}" if i else "" for i, name in enumerate(names)]
+    return [
+        {"path": path, "type": "sentence_transformers.models." + name} for path, name in zip(paths, names, strict=True)
+    ]
+
+
+def pooled(settings: dict[str, Any]) -> dict[str, Any]:
+    return {"modules.json": modules("Transformer", "Pooling", "Normalize"), "1_Pooling/config.json": settings}
+
+
+COLBERT = {
+    "modules.json": modules("Transformer", "Dense"),
+    "1_Dense/config.json": {"activation_function": "torch.nn.modules.linear.Identity", "bias": False},
+}
+DRAFT = {"block_size": 9, "markov_rank": 32, "dflash_config": {"mask_token_id": 3, "target_layer_ids": [0, 1, 1]}}
+DRAFT_SHAPES = {
+    "fc.weight": [64, 192],
+    "hidden_norm.weight": [64],
+    "markov_head.markov_w1.weight": [1024, 32],
+    "markov_head.markov_w2.weight": [1024, 32],
+    "confidence_head.proj.weight": [1, 96],
+    "confidence_head.proj.bias": [1],
+}
+# Each has a family, a class, and the files beside its weights.
+ENCODERS: dict[str, tuple[str, str, dict[str, Any]]] = {
+    "causal colbert": ("lfm2", "Lfm2Model", COLBERT),
+    "causal embedder": ("lfm2", "Lfm2Model", pooled({"pooling_mode": "lasttoken"})),
+    "colbert": ("lfm2", "Lfm2BidirectionalModel", COLBERT),
+    "embedder": ("lfm2", "Lfm2BidirectionalModel", pooled({"pooling_mode_cls_token": True})),
+    "mean embedder": ("lfm2", "Lfm2BidirectionalModel", pooled({"pooling_mode_mean_tokens": True})),
+    "encoder": ("lfm2", "Lfm2BidirectionalModel", {}),
+    "draft": ("qwen3", "Qwen3DSparkModel", {}),
+}
+
+
+def encoders(llama: Path, work: Path) -> dict[str, Any]:
+    """The same for models that do not write text."""
+    cases = {}
+    write_model(work / "target", FAMILIES["lfm2"])
+    for name, (family, class_name, files) in ENCODERS.items():
+        folder, config = work / name, FAMILIES[family] | {"architectures": [class_name]}
+        shapes = {key.removeprefix("model."): shape for key, shape in write_model(folder, FAMILIES[family]).items()}
+        if name == "draft":
+            del shapes["embed_tokens.weight"]
+            config, shapes = config | DRAFT, shapes | DRAFT_SHAPES
+        write_weights(folder / "model.safetensors", shapes, {})
+        for path, content in (files | {"config.json": config}).items():
+            (folder / path).parent.mkdir(exist_ok=True)
+            (folder / path).write_text(json.dumps(content))
+        if files is COLBERT:
+            write_weights(folder / "1_Dense/model.safetensors", {"linear.weight": [32, 64]}, {})
+        reference_gguf(llama, folder, work / "reference.gguf", "--target-model-dir", str(work / "target"))
+        cases[name] = {"config": config, "shapes": shapes, "files": files} | describe(work / "reference.gguf")
     return cases
 
 
@@ -195,7 +261,7 @@ def adapters(_llama: Path, work: Path) -> dict[str, Any]:
 def main() -> None:
     llama, *wanted = sys.argv[1:]
     OUT.mkdir(exist_ok=True)
-    for make in (blocks, families, presets, adapters):
+    for make in (blocks, families, encoders, presets, adapters):
         if wanted and make.__name__ not in wanted:
             continue
         with tempfile.TemporaryDirectory() as work:

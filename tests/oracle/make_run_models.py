@@ -88,6 +88,7 @@ MODELS: dict[str, tuple[str, dict[str, Any]]] = {
     ),
     "mamba2": ("mamba2", MAMBA2),
     "mistral": ("mistral", {"sliding_window": 9, "rope_parameters": YARN}),
+    "nanochat": ("nanochat", {"final_logit_softcapping": 3.0, "rope_parameters": YARN}),
 }
 
 

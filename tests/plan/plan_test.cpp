@@ -21,7 +21,7 @@ const Json& cases() {
 Model hollow(const Json& config) {
   Model model;
   Findings findings;
-  read_config(config, "config.json", model, findings);
+  read_config(config, "config.json", Purpose::Text, model, findings);
   findings.throw_first_error();
   const auto add = [&](Role role, int layer) {
     Tensor tensor{"", Type::BF16, shape_of(role, model.settings), memory_source("hollow", "")};

@@ -1,4 +1,4 @@
-// The models of tests/oracle/make_run_models.py, with transformers' results.
+// The models of tests/oracle/make_run_models.py and make_slc2_models.py, with PyTorch's results.
 #pragma once
 
 #include <algorithm>
@@ -14,10 +14,11 @@ namespace lfm::testing {
 using Tokens = std::vector<TokenId>;
 
 inline constexpr const char* kModels[] = {
-    "lfm2", "lfm2_moe", "llama",       "qwen2",  "qwen3",  "qwen3_moe", "qwen3_moe_unnormalized",
-    "lfm3", "qwen3_5",  "qwen3_5_moe", "mamba2", "mistral"};
+    "lfm2", "lfm2_moe",   "llama",       "qwen2",  "qwen3",   "qwen3_moe", "qwen3_moe_unnormalized",
+    "lfm3", "qwen3_5",    "qwen3_5_moe", "mamba2", "mistral", "nanochat",  "nanochat_run",
+    "slc2", "slc2_normed"};
 /// One for each kind of state that later tokens overwrite.
-inline constexpr const char* kForgetfulModels[] = {"lfm2", "lfm3", "qwen3_5", "mamba2"};
+inline constexpr const char* kForgetfulModels[] = {"lfm2", "lfm3", "qwen3_5", "mamba2", "slc2"};
 
 struct Case {
   explicit Case(const std::string& name)

@@ -81,7 +81,7 @@ TEST_P(Cuda, EachTypeEqualsTheCpu) {
 }
 
 TEST_P(Cuda, RewindsToItsMarkAndTakesTheOrdersOfAGguf) {
-  for (const char* name : {"lfm2", "llama", "lfm3", "qwen3_5", "mamba2"}) {
+  for (const char* name : {"lfm2", "llama", "lfm3", "qwen3_5", "mamba2", "slc2"}) {
     const Case test(name);
     const Program program =
         lower(with_tiled_heads(with_pairs(test.model, test.model.family->gguf_pairs_adjacent), true));

@@ -69,12 +69,34 @@ TEST(Controls, BreakingAnyMechanismMovesTheLogits) {
       {"mamba2", "no decay", in_each<RecurrentStep>([](auto& step) { std::ranges::fill(step.decay, 0); })},
       {"mamba2", "no skip", in_each<RecurrentStep>([](auto& step) { step.skip.clear(); })},
       {"mamba2", "no bias on the taps", in_each<RecurrentStep>([](auto& step) { step.taps_bias.clear(); })},
-      {"mamba2", "one norm for all groups", in_each<RecurrentStep>([](auto& step) { step.norm_size *= 2; })}};
+      {"mamba2", "one norm for all groups", in_each<RecurrentStep>([](auto& step) { step.norm_size *= 2; })},
+      {"nanochat", "the norm before the rotation", [](Program& program) { program.settings.qk_norm_last = false; }},
+      {"slc2", "no norm on the embedding", [](Program& program) { program.embedding_norm.clear(); }},
+      {"slc2", "no norm on the keys", in_each<AttentionStep>([](auto& step) { step.key_norm.clear(); })},
+      {"slc2", "pairs turn as Llama's", [](Program& program) { program.settings.rope_reversed = false; }},
+      {"slc2", "no cap", [](Program& program) { program.settings.logit_cap = 0; }},
+      {"slc2", "silu for the activation", in_each<DenseStep>([](auto& step) { step.gate = step.up; })},
+      {"slc2", "no oldest tap",
+       in_each<ConvStep>([](auto& step) { std::fill_n(step.taps.begin(), step.out.rows, 0); })},
+      {"slc2", "values and gates swapped",
+       in_each<ConvStep>([](auto& step) { std::swap(step.in, step.outer->result); })},
+      {"slc2_normed", "the outer product transposed",
+       in_each<ConvStep>([](auto& step) { std::swap(step.outer->by_head, step.outer->within_head); })},
+      {"slc2_normed", "no norm on the result", in_each<ConvStep>([](auto& step) { step.outer->norm.clear(); })}};
   for (const auto& [name, fault, change] : controls) {
     Case test(name);
     change(test.program);
     Session session(test.program, Precision::Exact, test.pool);
     EXPECT_GT(difference(all_logits(session, test.ids), test.logits), 2e-2) << name << ": " << fault;
+  }
+}
+
+TEST(Controls, EvenTheRoundingOfTheRotationShows) {
+  for (const auto field : {&Settings::rope_rounded, &Settings::qk_norm_last}) {
+    Case test("slc2");
+    test.program.settings.*field = false;
+    Session session(test.program, Precision::Exact, test.pool);
+    EXPECT_GT(difference(all_logits(session, test.ids), test.logits), 1e-4);
   }
 }
 
@@ -121,6 +143,17 @@ TEST_P(Forgetful, ALongPromptInBatchesEqualsDecoding) {
   std::span<const float> last;
   for (const TokenId& id : long_prompt()) last = single.feed({&id, 1});
   EXPECT_LT(difference(session.feed(long_prompt()), last), 5e-5);
+}
+
+TEST_P(Forgetful, BatchesOfAnySizeEqualThePassOverTheWholeText) {
+  for (size_t size = 2; size < test.ids.size(); ++size) {
+    session.rewind(0);
+    std::vector<float> found;
+    for (size_t at = 0; at < test.ids.size(); at += size)
+      std::ranges::copy(all_logits(session, std::span(test.ids).subspan(at, std::min(size, test.ids.size() - at))),
+                        std::back_inserter(found));
+    ASSERT_LT(difference(found, test.logits), 5e-5) << size;
+  }
 }
 
 TEST_P(Forgetful, RejectedDraftsLeaveNoTrace) {
@@ -170,7 +203,7 @@ TEST(Backend, RunsALayerAtATimeAndShowsEachMatrixItsInputs) {
 }
 
 TEST(Generate, SpeculationChangesNoToken) {
-  for (const char* name : {"tiny-lfm2", "run/lfm2_moe", "run/llama", "run/lfm3", "run/qwen3_5"}) {
+  for (const char* name : {"tiny-lfm2", "run/lfm2_moe", "run/llama", "run/lfm3", "run/qwen3_5", "run/slc2"}) {
     const Program program = lower(describe_model(open_checkpoint(testing::data_path(name))));
     const Tokens prompt = {1, 40, 41, 42, 43, 44};
     ThreadPool pool(2);

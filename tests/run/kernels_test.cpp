@@ -7,6 +7,7 @@
 #include "lib/run/cpu/kv_cache.h"
 #include "lib/run/cpu/multiplier.h"
 #include "lib/run/cpu/recur.h"
+#include "lib/run/cpu/rows.h"
 #include "quant/codec.h"
 #include "tests/run/instruction_sets.h"
 #include "tests/run/random_weights.h"
@@ -165,6 +166,47 @@ std::vector<double> recur_step_by_step(const RecurrentBatch& batch, int64_t toke
     }
   }
   return results;
+}
+
+TEST_P(Kernels, GatesTapsAndActivationsEqualPlainArithmetic) {
+  constexpr int64_t kHeads = 3, kSize = 19, kCount = kHeads * kSize;
+  const std::vector<float> x = random_values(kCount, 20), y = random_values(2 * kCount, 21),
+                           taps = random_values(2 * kCount, 22);
+  const auto silu = [](double value) { return value / (1 + std::exp(-value)); };
+  const auto expect = [&](const char* name, const auto& change, const auto& plain) {
+    std::vector<float> values = x;
+    change(values.data());
+    for (int64_t i = 0; i < kCount; ++i) ASSERT_NEAR(values[i], plain(i), 5e-6) << name << " " << i;
+  };
+  expect(
+      "gates", [&](float* values) { cpu::apply_gates(y.data(), true, kCount, values); },
+      [&](int64_t i) { return x[i] * silu(y[i]); });
+  expect(
+      "outer gates", [&](float* values) { cpu::apply_outer_gates(y.data(), kHeads, &y[kHeads], kSize, values); },
+      [&](int64_t i) { return x[i] * silu(silu(y[i / kSize]) * y[kHeads + i % kSize]); });
+  expect(
+      "product", [&](float* values) { cpu::multiply_values(x.data(), y.data(), kCount, values); },
+      [&](int64_t i) { return x[i] * y[i]; });
+  expect(
+      "squares", [&](float* values) { cpu::square_positives(kCount, values); },
+      [&](int64_t i) { return std::pow(std::max(x[i], 0.0F), 2); });
+  for (const float cap : {0.01F, 15.0F})
+    expect(
+        "cap", [&](float* values) { cpu::apply_cap(cap, kCount, values); },
+        [&](int64_t i) { return cap * std::tanh(double{x[i]} / cap); });
+  std::vector<float> history = y;
+  expect(
+      "taps",
+      [&](float* values) {
+        cpu::filter({x.data(), taps.data(), history.data(), 2, 2, 1, kCount, kCount, values}, &y[kCount]);
+      },
+      [&](int64_t i) { return silu(double{taps[i]} * y[i] + double{taps[kCount + i]} * x[i] + y[kCount + i]); });
+
+  std::vector<float> damaged(kCount, NAN);
+  cpu::square_positives(kCount, damaged.data());
+  damaged[0] = HUGE_VALF;
+  cpu::apply_cap(15, kCount, damaged.data());
+  EXPECT_TRUE(std::ranges::all_of(damaged, [](float value) { return std::isnan(value); }));
 }
 
 TEST_P(Kernels, ARecurrenceInChunksEqualsOneStepByStepInAnyBatches) {

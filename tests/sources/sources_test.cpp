@@ -4,7 +4,7 @@
 #include "formats/pickle.h"
 #include "formats/pytorch.h"
 #include "formats/safetensors.h"
-#include "lib/model/checkpoint.h"
+#include "lib/model/model.h"
 #include "tests/support/program.h"
 #include "tests/support/testing.h"
 
@@ -164,6 +164,34 @@ TEST_F(Folders, ANanochatRunIsInspectedAtItsLastStepInEitherLayout) {
     }
   }
   EXPECT_EQ(json("tokenize m/tokenizer.json -p ''")["ids"], Json::array());
+}
+
+TEST_F(Folders, ANanochatRunAndItsConversionsChatAsThePassOverTheWholeTextDoes) {
+  copy("pytorch/nanochat");
+  const Json checked = json("check m");
+  for (const Json& finding : checked["findings"]) EXPECT_EQ(finding["severity"], "note") << finding;
+  json("convert m -o m.lfm --verify");
+  json("convert m.lfm -o back");
+  const std::vector<Tensor> results = open_checkpoint(data_path("pytorch/nanochat.safetensors")).tensors;
+  for (const std::string model : {"m", "m.lfm", "back"}) {
+    EXPECT_EQ(json("run --exact --temperature 0 --ignore-eos -n 12 --system 'Be brief.' -p Hello " + model)["ids"],
+              Json(std::ranges::find(results, "greedy", &Tensor::name)->read_floats()))
+        << model;
+  }
+  EXPECT_EQ(json("verify m.lfm --against m")["kl_mean"], 0);
+  const testing::Printed refusal = testing::run_program(dir.path(), "convert m -o m.gguf");
+  EXPECT_EQ(refusal.status, 2);
+  EXPECT_NE(refusal.err.find("GGUF has no architecture for slc2"), std::string::npos) << refusal.err;
+  EXPECT_FALSE(fs::exists(dir / "m.gguf"));
+}
+
+TEST_F(Folders, AnSlc2WithAnotherWidthMustSayWhetherItNormsItsResult) {
+  copy("run/slc2_normed");
+  Json meta = Json::parse(read_file(dir / "m/meta_000001.json"));
+  meta["model_config"].erase("conv_output_norm");
+  write_file(dir / "m/meta_000001.json", meta.dump());
+  EXPECT_TRUE(
+      refuses([&] { describe_model(open_checkpoint(dir / "m")); }, {"conv_output_norm is missing", "meta file"}));
 }
 
 TEST_F(Folders, NoCommandTakesAnEncoderOrADraftForAChatModel) {

@@ -102,6 +102,30 @@ Family lfm2_family() {
   return family;
 }
 
+Family lfm2_encoder_family() {
+  Family family = lfm2_family();
+  family.purpose = Purpose::Encoder;
+  family.class_name = "Lfm2Model";
+  family.other_classes = {"Lfm2BidirectionalModel", "Lfm2BidirectionalForMaskedLM"};
+  family.name({{Role::Projection, "1_Dense.linear.weight", "dense_2.weight"}});
+  family.read_config = [](ConfigReader& config, Settings& settings) {
+    read_mixers(config, settings);
+    adjust_dense_width(config, settings);
+    for (const char* key : {"architectures", "auto_map"}) {
+      const Json* classes = config.find(key);
+      if (classes != nullptr && dump_json(*classes).find("Bidirectional") != std::string::npos)
+        settings.bidirectional = true;
+    }
+    // A GGUF has one switch for attention and the convolution, and only the Bidirectional classes change both.
+    for (const auto& [key, causal] : {std::pair{"is_causal", true}, {"use_bidirectional_attention", false}}) {
+      if (config.get<bool>(key).value_or(causal) != causal && !settings.bidirectional)
+        config.refuse(key,
+                      "makes this a bidirectional encoder, which is implemented for the Bidirectional classes only");
+    }
+  };
+  return family;
+}
+
 Family lfm2_moe_family() {
   Family family = common_family();
   family.model_type = "lfm2_moe";

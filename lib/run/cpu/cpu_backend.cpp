@@ -10,6 +10,7 @@
 #include "lib/run/cpu/recur.h"
 #include "lib/run/cpu/rows.h"
 #include "lib/run/routing.h"
+#include "quant/codec.h"
 
 namespace lfm {
 namespace cpu {
@@ -32,7 +33,8 @@ class Rotations {
   Rotations(const Settings& settings, bool windowed)
       : frequencies_(rope_frequencies(settings, windowed)),
         gain_(rope_gain(settings, windowed)),
-        pairs_(std::ssize(frequencies_)) {}
+        pairs_(std::ssize(frequencies_)),
+        rounded_(settings.rope_rounded) {}
 
   void prepare(const Batch& batch) {
     if (position_ == batch.position && std::ssize(table_) == 2 * batch.tokens * pairs_) return;
@@ -44,6 +46,10 @@ class Rotations {
       table_[2 * token * pairs_ + pair] = gain_ * std::cos(angle);
       table_[(2 * token + 1) * pairs_ + pair] = gain_ * std::sin(angle);
     }
+    if (!rounded_) return;
+    std::vector<std::byte> narrow(bytes_for(Type::BF16, std::ssize(table_)));
+    encode({Type::BF16}, table_, narrow);
+    decode(Type::BF16, narrow, table_);
   }
 
   void apply(const float* head, int64_t size, bool adjacent, int64_t token, float* out) const {
@@ -55,6 +61,7 @@ class Rotations {
   Vector frequencies_, table_;
   float gain_;
   int64_t pairs_, position_ = -1;
+  bool rounded_;
 };
 
 void scale_by_sigmoid(float gate, int64_t count, float* values) {
@@ -98,7 +105,11 @@ class CpuBackend final : public Backend {
   }
 
   void compute_logits(std::span<const float> hidden, std::span<float> logits) override {
-    multiply({{&program().head, 0, std::ssize(hidden) / settings_.hidden, logits.data()}},
+    multiply({{.matrix = &program().head,
+               .first_row = 0,
+               .tokens = std::ssize(hidden) / settings_.hidden,
+               .out = logits.data(),
+               .cap = settings_.logit_cap}},
              normed(hidden.data(), program().final_norm));
   }
 
@@ -163,7 +174,12 @@ class CpuBackend final : public Backend {
 
   void run(const DenseStep& step, const Batch& batch) {
     float* inner = first_.reserve(batch.tokens * step.up.rows);
-    multiply({{.matrix = &step.up, .first_row = 0, .tokens = batch.tokens, .out = inner, .gate = &step.gate}},
+    multiply({{.matrix = &step.up,
+               .first_row = 0,
+               .tokens = batch.tokens,
+               .out = inner,
+               .gate = step.is_gated() ? &step.gate : nullptr,
+               .squared_relu = !step.is_gated()}},
              batch.normed);
     project_back(step.down, inner, batch);
   }
@@ -172,11 +188,35 @@ class CpuBackend final : public Backend {
     const int64_t channels = settings_.hidden;
     History& history = histories_[batch.step];
     history.inputs.resize(ring_depth() * channels);
+    if (step.outer) return run(step, *step.outer, history.inputs.data(), batch);
     float *projected = first_.reserve(batch.tokens * step.in.rows), *mixed = second_.reserve(batch.tokens * channels);
     multiply({{&step.in, 0, batch.tokens, projected}}, batch.normed);
     for_each_filtered(batch, step.in, step.taps, projected, history.inputs.data(), mixed,
                       [](const ConvToken& token, int64_t /*first*/) { convolve(token); });
     project_back(step.out, mixed, batch);
+  }
+
+  void run(const ConvStep& step, const OuterGates& gates, float* history, const Batch& batch) {
+    const int64_t tokens = batch.tokens, channels = settings_.hidden, heads = gates.by_head.rows,
+                  size = gates.within_head.rows;
+    float *values = first_.reserve(tokens * (2 * channels + heads + size)), *factors = values + tokens * channels;
+    float *within_head = factors + tokens * channels, *by_head = within_head + tokens * size,
+          *mixed = second_.reserve(tokens * channels);
+    multiply({{&gates.by_head, 0, tokens, by_head},
+              {&gates.within_head, 0, tokens, within_head},
+              {&step.in, 0, tokens, values},
+              {&gates.result, 0, tokens, factors}},
+             batch.normed);
+    for_each_token(batch, [&](int64_t token) {
+      apply_outer_gates(by_head + token * heads, heads, within_head + token * size, size, values + token * channels);
+    });
+    for_each_filtered(batch, step.in, step.taps, values, history, mixed,
+                      [](const ConvToken& token, int64_t /*first*/) { filter(token, nullptr); });
+    multiply({{&step.out, 0, tokens, batch.result, nullptr, batch.adds}}, [&](int64_t token, float* row) {
+      multiply_values(mixed + token * channels, factors + token * channels, channels, row);
+      if (!gates.norm.empty()) rms_norm(row, gates.norm.data(), settings_.norm_epsilon, channels, row);
+      return row;
+    });
   }
 
   void run(const RecurrentStep& step, const Batch& batch) {
@@ -249,8 +289,9 @@ class CpuBackend final : public Backend {
     Rotations& rotations = rotations_[step.window > 0 ? 1 : 0];
     rotations.prepare(batch);
     const auto place_head = [&](float* head, const Vector& norm, int64_t token, float* out) {
-      if (!norm.empty()) rms_norm(head, norm.data(), settings_.norm_epsilon, size, head);
+      if (!norm.empty() && !settings_.qk_norm_last) rms_norm(head, norm.data(), settings_.norm_epsilon, size, head);
       rotations.apply(head, size, program().pairs_adjacent, token, out);
+      if (!norm.empty() && settings_.qk_norm_last) rms_norm(out, norm.data(), settings_.norm_epsilon, size, out);
     };
     pool_.for_each(settings_.kv_heads, [&](int64_t head, int thread) {
       float* key = scratch_[thread].heads.reserve(size);

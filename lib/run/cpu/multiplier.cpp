@@ -107,6 +107,8 @@ void Multiplier::run_units(const Product& product, int64_t first_unit, int64_t e
       multiply_unit(leading, first, rows, matrix.data + first * matrix.row_bytes(), gate_input, scratch, gates);
     multiply_unit(matrix, first, rows, leading.data + (first + rows) * leading.row_bytes(), input, scratch, blocks);
     for (int64_t row = 0; row < rows; row += kUnitRows) {
+      if (product.squared_relu) square_positives(tokens * kUnitRows, blocks + row * tokens);
+      if (product.cap > 0) apply_cap(product.cap, tokens * kUnitRows, blocks + row * tokens);
       finish_block({blocks + row * tokens, gates != nullptr ? gates + row * tokens : nullptr,
                     product.bias != nullptr ? product.bias + first + row : nullptr, product.add, tokens,
                     std::min(kUnitRows, rows - row), matrix.rows, product.out + first + row});

@@ -19,6 +19,8 @@ struct Product {
   const float* bias = nullptr;
   bool add = false;              ///< Add to what `out` holds.
   const Matrix* gate = nullptr;  ///< Multiply by silu of this matrix's product.
+  bool squared_relu = false;
+  float cap = 0;  ///< As `Settings::logit_cap`.
 };
 
 class Multiplier {

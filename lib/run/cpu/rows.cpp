@@ -26,6 +26,12 @@ HWY_INLINE hn::Vec<D> bounded_exp(D d, hn::Vec<D> x) {
   return hn::Mul(series, hn::BitCast(d, hn::ShiftLeft<23>(hn::BitCast(hn::RebindToUnsigned<D>(), shifted))));
 }
 
+/// value * sigmoid(gate)
+template <class D>
+HWY_INLINE hn::Vec<D> gated(D d, hn::Vec<D> value, hn::Vec<D> gate) {
+  return hn::Div(value, hn::Add(hn::Set(d, 1), bounded_exp(d, hn::Neg(gate))));
+}
+
 void rms_norm_kernel(const float* x, const float* gain, float epsilon, int64_t count, float* out) {
   VF squares = hn::Zero(df);
   size_t i = 0;
@@ -67,7 +73,7 @@ void finish_kernel(const cpu::Epilogue& given) {
       auto value = hn::LoadU(d, e.block + token * cpu::kUnitRows + i);
       if (e.gates != nullptr) {
         const auto gate = hn::LoadU(d, e.gates + token * cpu::kUnitRows + i);
-        value = hn::Div(hn::Mul(value, gate), hn::Add(hn::Set(d, 1), bounded_exp(d, hn::Neg(gate))));
+        value = gated(d, hn::Mul(value, gate), gate);
       }
       if (e.bias != nullptr) value = hn::Add(value, hn::LoadU(d, e.bias + i));
       hn::StoreU(e.add ? hn::Add(value, hn::LoadU(d, out + i)) : value, d, out + i);
@@ -78,8 +84,38 @@ void finish_kernel(const cpu::Epilogue& given) {
 void apply_gates_kernel(const float* gates, bool silu, int64_t count, float* values) {
   for_lanes(count, [&](auto d, size_t i) LFM_LAMBDA {
     const auto gate = hn::LoadU(d, gates + i), value = hn::LoadU(d, values + i);
-    hn::StoreU(hn::Div(silu ? hn::Mul(value, gate) : value, hn::Add(hn::Set(d, 1), bounded_exp(d, hn::Neg(gate)))), d,
-               values + i);
+    hn::StoreU(gated(d, silu ? hn::Mul(value, gate) : value, gate), d, values + i);
+  });
+}
+
+void apply_outer_gates_kernel(const float* by_head, int64_t heads, const float* within_head, int64_t size,
+                              float* values) {
+  for (int64_t head = 0; head < heads; ++head, values += size) {
+    const float factor = by_head[head] / (1 + std::exp(-by_head[head]));
+    for_lanes(size, [&](auto d, size_t i) LFM_LAMBDA {
+      const auto gate = hn::Mul(hn::LoadU(d, within_head + i), hn::Set(d, factor));
+      hn::StoreU(gated(d, hn::Mul(hn::LoadU(d, values + i), gate), gate), d, values + i);
+    });
+  }
+}
+
+void multiply_values_kernel(const float* a, const float* b, int64_t count, float* out) {
+  for_lanes(count, [&](auto d, size_t i)
+                       LFM_LAMBDA { hn::StoreU(hn::Mul(hn::LoadU(d, a + i), hn::LoadU(d, b + i)), d, out + i); });
+}
+
+void square_positives_kernel(int64_t count, float* values) {
+  for_lanes(count, [&](auto d, size_t i) LFM_LAMBDA {
+    const auto value = hn::LoadU(d, values + i);
+    hn::StoreU(hn::IfThenZeroElse(hn::Lt(value, hn::Zero(d)), hn::Mul(value, value)), d, values + i);  // Keeps a NaN.
+  });
+}
+
+void apply_cap_kernel(float cap, int64_t count, float* values) {
+  for_lanes(count, [&](auto d, size_t i) LFM_LAMBDA {
+    const auto value = hn::LoadU(d, values + i);
+    const auto capped = hn::Sub(gated(d, hn::Set(d, 2 * cap), hn::Mul(value, hn::Set(d, 2 / cap))), hn::Set(d, cap));
+    hn::StoreU(hn::MulAdd(value, hn::Zero(d), capped), d, values + i);
   });
 }
 
@@ -113,7 +149,7 @@ void filter_kernel(const cpu::ConvToken& given, const float* bias) {
   std::memcpy(c.history + c.position % c.depth * c.channels, c.projected, c.count * sizeof(float));
   apply_taps(c, [&](auto d, auto sum, size_t i) LFM_LAMBDA {
     if (bias != nullptr) sum = hn::Add(sum, hn::LoadU(d, bias + i));
-    return hn::Div(sum, hn::Add(hn::Set(d, 1), bounded_exp(d, hn::Neg(sum))));
+    return gated(d, sum, sum);
   });
 }
 
@@ -150,6 +186,10 @@ HWY_EXPORT(add_scaled_kernel);
 HWY_EXPORT(rotate_kernel);
 HWY_EXPORT(finish_kernel);
 HWY_EXPORT(apply_gates_kernel);
+HWY_EXPORT(apply_outer_gates_kernel);
+HWY_EXPORT(multiply_values_kernel);
+HWY_EXPORT(square_positives_kernel);
+HWY_EXPORT(apply_cap_kernel);
 HWY_EXPORT(convolve_kernel);
 HWY_EXPORT(filter_kernel);
 HWY_EXPORT(exponentiate_kernel);
@@ -175,6 +215,23 @@ void cpu::filter(const ConvToken& token, const float* bias) { HWY_DYNAMIC_DISPAT
 
 void cpu::apply_gates(const float* gates, bool silu, int64_t count, float* values) {
   HWY_DYNAMIC_DISPATCH(apply_gates_kernel)(gates, silu, count, values);
+}
+
+void cpu::apply_outer_gates(const float* by_head, int64_t heads, const float* within_head, int64_t size,
+                            float* values) {
+  HWY_DYNAMIC_DISPATCH(apply_outer_gates_kernel)(by_head, heads, within_head, size, values);
+}
+
+void cpu::multiply_values(const float* a, const float* b, int64_t count, float* out) {
+  HWY_DYNAMIC_DISPATCH(multiply_values_kernel)(a, b, count, out);
+}
+
+void cpu::square_positives(int64_t count, float* values) {
+  HWY_DYNAMIC_DISPATCH(square_positives_kernel)(count, values);
+}
+
+void cpu::apply_cap(float cap, int64_t count, float* values) {
+  HWY_DYNAMIC_DISPATCH(apply_cap_kernel)(cap, count, values);
 }
 
 float cpu::exponentiate(float* values, int64_t count) {

@@ -18,6 +18,18 @@ void rotate(const float* head, bool adjacent, const float* cosines, const float*
 /// values *= sigmoid(gates), and with `silu` also by the gates themselves.
 void apply_gates(const float* gates, bool silu, int64_t count, float* values);
 
+/// Multiplies value d of head h by silu(silu(by_head[h]) * within_head[d]).
+void apply_outer_gates(const float* by_head, int64_t heads, const float* within_head, int64_t size, float* values);
+
+/// out = a * b
+void multiply_values(const float* a, const float* b, int64_t count, float* out);
+
+/// values = max(values, 0)²
+void square_positives(int64_t count, float* values);
+
+/// values = cap * tanh(values / cap). An infinity becomes NaN, so that the cap hides no overflow.
+void apply_cap(float cap, int64_t count, float* values);
+
 /// What becomes of a block of products, `kUnitRows` wide, on its way into rows that are `stride` apart.
 struct Epilogue {
   const float* block;

@@ -78,7 +78,8 @@ class CudaBackend final : public Backend {
   void compute_logits(std::span<const float> hidden, std::span<float> logits) override {
     const Input input{memory_.upload<float>(hidden_, hidden), memory_.of(program().final_norm), settings_.norm_epsilon};
     auto* out = memory_.reserve<float>(first_, logits.size());
-    multiply(program().head, {input, static_cast<int32_t>(std::ssize(hidden) / settings_.hidden)}, {out});
+    multiply(program().head, {input, static_cast<int32_t>(std::ssize(hidden) / settings_.hidden)},
+             {.data = out, .cap = settings_.logit_cap});
     gpu_->download(out, std::as_writable_bytes(logits));
   }
 
@@ -150,7 +151,7 @@ class CudaBackend final : public Backend {
       gpu_->launch(Unpack{weights, unpacked});
       right = unpacked.data;
     }
-    const bool is_direct = output.bias == nullptr && output.merge != Merge::TimesSilu;
+    const bool is_direct = output.is_plain();
     float* out = is_direct ? output.data : memory_.reserve<float>(products_, int64_t{rows.count} * weights.rows);
     gpu_->multiply({type,
                     {prepare(type), columns},
@@ -170,8 +171,9 @@ class CudaBackend final : public Backend {
   void run(const DenseStep& step, const Batch& batch) {
     const int32_t count = batch.tokens.count;
     auto* inner = memory_.reserve<float>(first_, count * step.up.rows);
-    multiply(step.gate, {batch.normed, count}, {inner});
-    multiply(step.up, {batch.normed, count}, {inner, nullptr, Merge::TimesSilu});
+    if (step.is_gated()) multiply(step.gate, {batch.normed, count}, {inner});
+    multiply(step.up, {batch.normed, count},
+             {inner, nullptr, step.is_gated() ? Merge::TimesSilu : Merge::Replace, !step.is_gated()});
     multiply(step.down, {{inner}, count}, batch.result);
   }
 
@@ -200,14 +202,24 @@ class CudaBackend final : public Backend {
     auto *projected = memory_.reserve<float>(first_, count * step.in.rows),
          *mixed = memory_.reserve<float>(second_, count * step.out.rows);
     multiply(step.in, {batch.normed, count}, {projected});
+    if (const std::optional<OuterGates>& outer = step.outer) {
+      const int32_t heads = outer->by_head.rows, size = outer->within_head.rows;
+      auto *by_head = memory_.reserve<float>(gates_, int64_t{count} * (heads + size)),
+           *within_head = by_head + int64_t{count} * heads;
+      multiply(outer->by_head, {batch.normed, count}, {by_head});
+      multiply(outer->within_head, {batch.normed, count}, {within_head});
+      gpu_->launch(ApplyOuterGates{projected, by_head, within_head, count, heads, size});
+    }
     convolve({.tokens = batch.tokens,
               .projected = projected,
               .taps = memory_.of(step.taps),
               .history = history_of(batch, channels),
               .out = mixed,
               .channels = channels,
-              .is_gated = true});
-    multiply(step.out, {{mixed}, count}, batch.result);
+              .is_gated = !step.outer});
+    if (step.outer) multiply(step.outer->result, {batch.normed, count}, {mixed, nullptr, Merge::Times});
+    multiply(step.out, {{mixed, step.outer ? memory_.of(step.outer->norm) : nullptr, settings_.norm_epsilon}, count},
+             batch.result);
   }
 
   void run(const RecurrentStep& step, const Batch& batch) {
@@ -272,6 +284,8 @@ class CudaBackend final : public Backend {
                             static_cast<int32_t>(settings_.rotary_size() / 2),
                             static_cast<int32_t>(step.query.rows / heads.queries),
                             program().pairs_adjacent,
+                            settings_.rope_rounded,
+                            settings_.qk_norm_last,
                             reserve(second_, streams(count) ? Type::F32 : cache_type(), runs * heads.size),
                             {cache.keys.data.get(), cache_type()},
                             {cache.values.data.get(), cache_type()}};
@@ -393,8 +407,8 @@ class CudaBackend final : public Backend {
   Memory memory_;
   Vector frequencies_[2];  ///< For full attention, and for windows.
   InputObserver observer_;
-  Buffer position_, hidden_, first_, second_, unnormed_, narrow_inputs_, unpacked_, products_, choices_, row_of_choice_,
-      token_of_row_;
+  Buffer position_, hidden_, first_, second_, gates_, unnormed_, narrow_inputs_, unpacked_, products_, choices_,
+      row_of_choice_, token_of_row_;
   std::map<size_t, Cache> caches_;                        ///< By step.
   std::map<size_t, Buffer> histories_, saved_histories_;  ///< By step.
   std::map<std::tuple<size_t, size_t, int32_t>, Recording> recordings_;

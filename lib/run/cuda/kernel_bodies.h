@@ -76,8 +76,12 @@ LFM_DEVICE InputRow open_row(Thread& thread, const Input& input, int64_t row, in
 
 LFM_DEVICE void merge(float product, const Output& output, int64_t index, int column) {
   if (output.bias != nullptr) product += output.bias[column];
+  if (output.squared_relu) product = product < 0 ? 0 : product * product;
+  // The second term keeps the cap from hiding an overflow.
+  if (output.cap > 0) product = output.cap * tanhf(product / output.cap) + 0 * product;
   float& place = output.data[index];
   if (output.merge == Merge::Add) product += place;
+  if (output.merge == Merge::Times) product *= place;
   if (output.merge == Merge::TimesSilu) product *= place / (1 + expf(-place));
   place = product;
 }
@@ -273,6 +277,15 @@ LFM_DEVICE void run(const ApplyGates& job, Thread& thread) {
 }
 
 template <class Thread>
+LFM_DEVICE void run(const ApplyOuterGates& job, Thread& thread) {
+  const int64_t token = thread.block_y, channel = thread.block_x * ApplyOuterGates::kThreads + thread.index;
+  if (channel >= int64_t{job.heads} * job.size) return;
+  const float by_head = job.by_head[token * job.heads + channel / job.size];
+  const float gate = by_head * sigmoid(by_head) * job.within_head[token * job.size + channel % job.size];
+  job.values[token * job.heads * job.size + channel] *= gate * sigmoid(gate);
+}
+
+template <class Thread>
 LFM_DEVICE void run(const PlaceHeads& job, Thread& thread) {
   const Heads& heads = job.heads;
   const int size = heads.size, pairs = job.pairs;
@@ -289,16 +302,29 @@ LFM_DEVICE void run(const PlaceHeads& job, Thread& thread) {
   const float *values =
                   (is_query ? job.queries : job.keys) + (token * count + head) * (is_query ? job.query_stride : size),
               *gain = is_query ? job.query_norm : job.key_norm;
+  const auto entry = [&](float value) {
+    value *= job.gain;
+    return job.rounded ? sixteen::from_bits(uint32_t{Thread::narrow(value, Type::BF16)} << 16) : value;
+  };
   float squares = 0;
-  for (int i = thread.index; i < size; i += kWarp) squares += values[i] * values[i];
+  for (int i = thread.index; i < size; i += kWarp) {
+    // A norm that follows the rotation meets pairs whose lengths it has changed.
+    float stretch = 1;
+    if (job.norm_last && i < 2 * pairs) {
+      const float angle = static_cast<float>(position) * job.frequencies[job.adjacent ? i / 2 : i % pairs];
+      const float cosine = entry(cosf(angle)), sine = entry(sinf(angle));
+      stretch = cosine * cosine + sine * sine;
+    }
+    squares += values[i] * values[i] * stretch;
+  }
   const InputRow input{values, gain, 1 / sqrtf(warp_reduce(thread, squares) / static_cast<float>(size) + job.epsilon)};
-  const float scale = is_query ? 1 / sqrtf(static_cast<float>(size)) : 1, factor = job.gain * scale;
+  const float scale = is_query ? 1 / sqrtf(static_cast<float>(size)) : 1;
   for (int i = 2 * pairs + thread.index; i < size; i += kWarp)
     store<Thread>(input[i] * scale, is_query ? job.placed : job.key_cache, to + i);
   for (int i = thread.index; i < pairs; i += kWarp) {
     const float a = input[job.adjacent ? 2 * i : i], b = input[job.adjacent ? 2 * i + 1 : pairs + i];
-    const float angle = static_cast<float>(position) * job.frequencies[i], cosine = factor * cosf(angle),
-                sine = factor * sinf(angle);
+    const float angle = static_cast<float>(position) * job.frequencies[i], cosine = scale * entry(cosf(angle)),
+                sine = scale * entry(sinf(angle));
     store<Thread>(a * cosine - b * sine, is_query ? job.placed : job.key_cache, to + i);
     store<Thread>(b * cosine + a * sine, is_query ? job.placed : job.key_cache, to + pairs + i);
   }

@@ -43,12 +43,17 @@ struct Input {
 };
 
 /// How a product meets what its place already holds.
-enum class Merge : uint8_t { Replace, Add, TimesSilu };
+enum class Merge : uint8_t { Replace, Add, Times, TimesSilu };
 
 struct Output {
   float* data;
   const float* bias = nullptr;
   Merge merge = Merge::Replace;
+  bool squared_relu = false;
+  float cap = 0;  ///< As `Settings::logit_cap`.
+
+  /// Whether cuBLAS can write it alone.
+  bool is_plain() const { return bias == nullptr && merge <= Merge::Add && !squared_relu && cap == 0; }
 };
 
 /// Multiplies a few rows by weights as stored. Each row is computed alone, so its result does not depend on the others.
@@ -157,6 +162,17 @@ struct ApplyGates {
   Grid grid() const { return {blocks_for(runs * size, kThreads)}; }
 };
 
+/// The first half of `OuterGates`, in place.
+struct ApplyOuterGates {
+  static constexpr int kThreads = 128, kSharedFloats = 0;
+
+  float* values;
+  const float *by_head, *within_head;
+  int32_t count, heads, size;
+
+  Grid grid() const { return {blocks_for(int64_t{heads} * size, kThreads), count}; }
+};
+
 struct Heads {
   int32_t queries, keys, size;
   int32_t window;  ///< As in `AttentionStep`.
@@ -171,7 +187,7 @@ struct PlaceHeads {
   const float *queries, *keys, *values, *query_norm, *key_norm, *frequencies;
   float epsilon, gain;
   int32_t pairs, query_stride;
-  bool adjacent;
+  bool adjacent, rounded, norm_last;
   Typed placed, key_cache, value_cache;
 
   Grid grid() const { return {heads.queries + 2 * heads.keys, tokens.count}; }
@@ -227,7 +243,7 @@ struct Combine {
   Grid grid() const { return {blocks_for(width, kThreads), count}; }
 };
 
-using Kernel = std::variant<MultiplyRows, Unpack, Prepare, Finish, Convolve, Recur, NormRuns, ApplyGates, PlaceHeads,
-                            Attend, Softmax, Route, Combine>;
+using Kernel = std::variant<MultiplyRows, Unpack, Prepare, Finish, Convolve, Recur, NormRuns, ApplyGates,
+                            ApplyOuterGates, PlaceHeads, Attend, Softmax, Route, Combine>;
 
 }  // namespace lfm::cuda
