@@ -68,7 +68,12 @@ LFM_HOST_DEVICE Gates gates_of(const RecurrentBatch& batch, int64_t token, int32
   return {expf(batch.decay[head] * step), batch.shape.delta_rule ? sigmoid(batch.rates[at]) : step};
 }
 
-/// A weight after one more decay. One this small is dropped, because its products would be subnormal and slow.
-LFM_HOST_DEVICE float decayed(float weight, float decay) { return weight * decay < 1e-20F ? 0 : weight * decay; }
+/// A smaller weight is dropped, because its products would be subnormal and slow.
+inline constexpr float kSmallestWeight = 1e-20F;
+
+/// A weight after one more decay.
+LFM_HOST_DEVICE float decayed(float weight, float decay) {
+  return weight * decay < kSmallestWeight ? 0 : weight * decay;
+}
 
 }  // namespace lfm

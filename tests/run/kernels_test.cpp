@@ -232,12 +232,12 @@ TEST_P(Kernels, ARecurrenceInChunksEqualsOneStepByStepInAnyBatches) {
                             out};
     };
     std::vector<float> whole(kTokens * kValues), parts(whole.size());
-    cpu::recur(from(0, whole.data()), 0, 0, kTokens, scratch);
+    cpu::recur(from(0, whole.data()), 0, 1, 0, kTokens, scratch);
     const std::vector<double> expected = recur_step_by_step(from(0, nullptr), kTokens);
     for (size_t i = 0; i < whole.size(); ++i) ASSERT_NEAR(whole[i], expected[i], 1e-6) << i;
     for (const int64_t batch : {1, 7, 35}) {
       for (int64_t token = 0; token < kTokens; token += batch)
-        cpu::recur(from(token, &parts[token * kValues]), 0, token, batch, scratch);
+        cpu::recur(from(token, &parts[token * kValues]), 0, 1, token, batch, scratch);
       EXPECT_EQ(parts, whole) << batch;
     }
   }

@@ -114,16 +114,40 @@ class CpuBackend final : public Backend {
   }
 
   void save_state() override {
-    saved_histories_ = histories_;
+    copy_histories(histories_, saved_histories_);
     for (auto& entry : caches_) entry.second.keep();
   }
   void restore_state() override {
-    histories_ = saved_histories_;
+    copy_histories(saved_histories_, histories_);
     for (auto& entry : caches_) entry.second.return_to_kept();
   }
   void observe_inputs(InputObserver observer) override { multiplier_.observe_inputs(std::move(observer)); }
 
  private:
+  /// What a step remembers and later overwrites.
+  struct History {
+    Buffer<float> values;
+    int64_t count = 0;
+  };
+
+  float* history_of(const Batch& batch, int64_t count) {
+    History& history = histories_[batch.step];
+    if (history.count == 0) std::fill_n(history.values.reserve(count), count, 0.0F);
+    history.count = count;
+    return history.values.get();
+  }
+
+  void copy_histories(const std::map<size_t, History>& from, std::map<size_t, History>& to) {
+    std::vector<std::pair<const History*, float*>> copies;
+    for (const auto& [step, history] : from) {
+      to[step].count = history.count;
+      copies.emplace_back(&history, to[step].values.reserve(history.count));
+    }
+    pool_.for_each(std::ssize(copies), [&](int64_t i, int /*thread*/) {
+      std::copy_n(copies[i].first->values.get(), copies[i].first->count, copies[i].second);
+    });
+  }
+
   Multiplier::RowSource normed(const float* hidden, const Vector& gain) const {
     return [this, hidden, &gain](int64_t row, float* scratch) {
       rms_norm(hidden + row * settings_.hidden, gain.data(), settings_.norm_epsilon, settings_.hidden, scratch);
@@ -186,12 +210,11 @@ class CpuBackend final : public Backend {
 
   void run(const ConvStep& step, const Batch& batch) {
     const int64_t channels = settings_.hidden;
-    History& history = histories_[batch.step];
-    history.inputs.resize(ring_depth() * channels);
-    if (step.outer) return run(step, *step.outer, history.inputs.data(), batch);
+    float* history = history_of(batch, ring_depth() * channels);
+    if (step.outer) return run(step, *step.outer, history, batch);
     float *projected = first_.reserve(batch.tokens * step.in.rows), *mixed = second_.reserve(batch.tokens * channels);
     multiply({{&step.in, 0, batch.tokens, projected}}, batch.normed);
-    for_each_filtered(batch, step.in, step.taps, projected, history.inputs.data(), mixed,
+    for_each_filtered(batch, step.in, step.taps, projected, history, mixed,
                       [](const ConvToken& token, int64_t /*first*/) { convolve(token); });
     project_back(step.out, mixed, batch);
   }
@@ -222,9 +245,7 @@ class CpuBackend final : public Backend {
   void run(const RecurrentStep& step, const Batch& batch) {
     const Recurrence& shape = step.shape;
     const int64_t tokens = batch.tokens, channels = shape.channels(), inner = step.gate.rows;
-    History& history = histories_[batch.step];
-    history.inputs.resize(ring_depth() * channels);
-    history.states.resize(shape.memory_floats() / std::size(Line().values));
+    float* states = history_of(batch, shape.memory_floats() + ring_depth() * channels);
     float *projected = first_.reserve(tokens * (channels + inner + 2 * shape.heads)),
           *gates = projected + tokens * channels;
     float *steps = gates + tokens * inner, *rates = steps + tokens * shape.heads,
@@ -234,7 +255,7 @@ class CpuBackend final : public Backend {
                                 {&step.step, 0, tokens, steps},
                                 {step.rate ? &*step.rate : nullptr, 0, tokens, rates}};
     multiplier_.run(std::span(products).first(step.rate ? 4 : 3), batch.normed);
-    for_each_filtered(batch, step.in, step.taps, projected, history.inputs.data(), filtered,
+    for_each_filtered(batch, step.in, step.taps, projected, states + shape.memory_floats(), filtered,
                       [&](const ConvToken& token, int64_t first) {
                         filter(token, step.taps_bias.empty() ? nullptr : &step.taps_bias[first]);
                       });
@@ -247,21 +268,13 @@ class CpuBackend final : public Backend {
       });
 
     float* mixed = projected;
-    const RecurrentBatch heads{shape,
-                               filtered,
-                               steps,
-                               rates,
-                               step.step_bias.data(),
-                               step.decay.data(),
-                               or_null(step.skip),
-                               reinterpret_cast<float*>(history.states.data()),
-                               mixed};
+    const RecurrentBatch heads{
+        shape, filtered, steps, rates, step.step_bias.data(), step.decay.data(), or_null(step.skip), states, mixed};
     // A thread takes neighbouring heads, since each fetches the next one's state.
     const int32_t tasks = std::min(shape.heads, 2 * pool_.size());
     pool_.for_each(tasks, [&](int64_t task, int thread) {
-      for (auto head = static_cast<int32_t>(task * shape.heads / tasks); head < (task + 1) * shape.heads / tasks;
-           ++head)
-        recur(heads, head, batch.position, tokens, scratch_[thread].heads);
+      const auto start_of = [&](int64_t share) { return static_cast<int32_t>(share * shape.heads / tasks); };
+      recur(heads, start_of(task), start_of(task + 1), batch.position, tokens, scratch_[thread].heads);
     });
     for_each_token(batch, [&](int64_t token) {
       float* row = mixed + token * inner;
@@ -374,14 +387,6 @@ class CpuBackend final : public Backend {
 
   struct Scratch {
     Buffer<float> heads, scores;
-  };
-  struct alignas(64) Line {
-    float values[16];
-  };
-  /// What a step remembers and later overwrites.
-  struct History {
-    Vector inputs;
-    std::vector<Line> states;
   };
 
   const Settings& settings_;

@@ -49,7 +49,7 @@ HWY_NOINLINE void attend_as(const KvCache& cache, int64_t head, const KvCache::Q
   for (size_t r = 0; r < kRows; ++r) copy_scaled(queries[r].values, scale, vectors.data + r * padded);
   for (size_t page = 0; page < pages; ++page) {
     const uint8_t* next = page + 1 < pages ? cache.keys(head, skipped + page + 1) : cache.values(head, skipped);
-    multiply_cached<Format, kRows>(vectors, {cache.keys(head, skipped + page), next, size, kPage}, false,
+    multiply_cached<Format, kRows>(vectors, {cache.keys(head, skipped + page), next, size, kPage}, {},
                                    {scores + page * kPage, score_stride});
   }
   float totals[kRows];
@@ -64,7 +64,8 @@ HWY_NOINLINE void attend_as(const KvCache& cache, int64_t head, const KvCache::Q
     const CachedMatrix values{cache.values(head, skipped + page),
                               cache.values(head, skipped + std::min(page + 1, pages - 1)),
                               std::min(kPage, positions - page * kPage), padded};
-    multiply_cached<Format, kRows>({scores + page * kPage, score_stride}, values, page > 0, vectors);
+    multiply_cached<Format, kRows>({scores + page * kPage, score_stride}, values, {page > 0 ? vectors.data : nullptr},
+                                   vectors);
   }
   for (size_t r = 0; r < kRows; ++r) copy_scaled(vectors.data + r * padded, 1 / totals[r], queries[r].out);
 }

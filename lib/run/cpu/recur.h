@@ -6,7 +6,9 @@
 
 namespace lfm::cpu {
 
-/// Takes one head through `tokens` tokens that start at `position`. `batch.memory` is aligned for vectors.
-void recur(const RecurrentBatch& batch, int32_t head, int64_t position, int64_t tokens, Buffer<float>& scratch);
+/// Takes the heads from `first` to `end`, counted group by group, through `tokens` tokens that start at `position`.
+/// `batch.memory` is aligned for vectors.
+void recur(const RecurrentBatch& batch, int32_t first, int32_t end, int64_t position, int64_t tokens,
+           Buffer<float>& scratch);
 
 }  // namespace lfm::cpu

@@ -23,14 +23,21 @@ struct CachedMatrix {
   size_t rows, columns;
 };
 
-/// `kVectors` vectors of `out = (add ? out : 0) + left × right`, from column `first` on.
+/// What products are added to: `factor` times rows that lie as those of the result do, or nothing.
+struct Addend {
+  const float* data = nullptr;
+  float factor = 1;
+};
+
+/// `kVectors` vectors of `out = add + left × right`, from column `first` on.
 template <class Format, size_t kRows, size_t kVectors, bool kTransposed>
-HWY_INLINE void multiply_strip(FloatRows left, const CachedMatrix& right, size_t first, bool add, FloatRows out) {
+HWY_INLINE void multiply_strip(FloatRows left, const CachedMatrix& right, size_t first, Addend add, FloatRows out) {
   constexpr size_t kBytes = Format::kValueBytes;
   VF sums[kRows * kVectors];
-  const auto at = [&](size_t i)
-                      LFM_LAMBDA { return out.data + i / kVectors * out.stride + first + i % kVectors * kLanes; };
-  repeat<kRows * kVectors>([&](size_t i) LFM_LAMBDA { sums[i] = add ? hn::Load(df, at(i)) : hn::Zero(df); });
+  const auto at = [&](size_t i) LFM_LAMBDA { return i / kVectors * out.stride + first + i % kVectors * kLanes; };
+  repeat<kRows * kVectors>([&](size_t i) LFM_LAMBDA {
+    sums[i] = add.data != nullptr ? hn::Mul(hn::Load(df, add.data + at(i)), hn::Set(df, add.factor)) : hn::Zero(df);
+  });
   for (size_t k = 0, offset = first * kBytes; k < right.rows; ++k, offset += right.columns * kBytes) {
     repeat<(kVectors * kLanes * kBytes + 63) / 64>(
         [&](size_t line) LFM_LAMBDA { __builtin_prefetch(right.next + offset + 64 * line); });
@@ -43,12 +50,12 @@ HWY_INLINE void multiply_strip(FloatRows left, const CachedMatrix& right, size_t
                            LFM_LAMBDA { sums[r * kVectors + v] = hn::MulAdd(factor, row[v], sums[r * kVectors + v]); });
     });
   }
-  repeat<kRows * kVectors>([&](size_t i) LFM_LAMBDA { hn::Store(sums[i], df, at(i)); });
+  repeat<kRows * kVectors>([&](size_t i) LFM_LAMBDA { hn::Store(sums[i], df, out.data + at(i)); });
 }
 
 /// `out` is aligned, and `right` is a whole number of vectors wide. With `kTransposed`, `left` is read by columns.
 template <class Format, size_t kRows, bool kTransposed = false>
-HWY_NOINLINE void multiply_cached(FloatRows left, CachedMatrix right, bool add, FloatRows out) {
+HWY_NOINLINE void multiply_cached(FloatRows left, CachedMatrix right, Addend add, FloatRows out) {
   constexpr size_t kVectors = kLanes == 16 || kRows <= 2 ? 4 : 2;  // As many as the registers hold.
   size_t first = 0;
   for (; first + kVectors * kLanes <= right.columns; first += kVectors * kLanes)
