@@ -23,8 +23,8 @@ endif()
 include(cmake/targets.cmake)
 
 # Each folder may use only those above it.
-foreach(folder quant formats lib/support lib/hub lib/text lib/model lib/check lib/plan lib/ledger lib/run lib/verify
-               lib/calibrate lib/convert lib/edit tools)
+foreach(folder quant formats lib/support lib/hub lib/text lib/image lib/model lib/check lib/plan lib/ledger lib/run
+               lib/verify lib/calibrate lib/convert lib/edit tools)
   add_subdirectory(${folder})
 endforeach()
 include(cmake/install.cmake)

@@ -32,5 +32,12 @@ inline constexpr uint64_t kTemplateBytes = 64 << 20;  // For the output of a cha
 inline constexpr uint64_t kTemplateSteps = 10'000'000;
 inline constexpr int kTemplateNesting = 256;  // Of its syntax, and of its values.
 inline constexpr int kTemplateCallDepth = 1024;
+inline constexpr uint64_t kImageBytes = 512 << 20;
+inline constexpr int64_t kImagePixels = int64_t{1} << 28;
+inline constexpr uint64_t kPngChunkBytes = 64 << 20;  // Of what a PNG holds besides its pixels.
+inline constexpr int kJpegScans = 500;                // Each is a pass over the whole image.
+inline constexpr int64_t kImageTiles = 256;
+inline constexpr int64_t kPatchSide = 64;
+inline constexpr int64_t kCropPatches = 1 << 14;  // Which all attend to one another.
 
 }  // namespace lfm::limits

@@ -50,6 +50,7 @@ class Convert final : public Command {
         {"--type", &types_,
          fmt::format("One or more, with commas, of: {} (default: source)", fmt::join(preset_names(), " "))},
         {"--recipe", &recipes_, "An INI file that gives tensors their types"},
+        {"--mmproj", &projector_, "A GGUF source's vision file (default: the one beside it)"},
         {"--lora", &lora_, "A PEFT adapter to merge: its folder or Hub name"},
         {"--target", &target_, "For a draft: the model that it drafts for, whose tokenizer it takes"},
         {"--calibrate", &calibrate_, "Run the model over text, and choose types and roundings that change it least"},
@@ -73,7 +74,8 @@ class Convert final : public Command {
   Outcome run(const Common& common) override {
     const auto started = std::chrono::steady_clock::now();
     ConvertOptions options = read_options(common);
-    Checked checked = check_model(locate(source_));
+    Checked checked =
+        check_model(locate(source_), {.projector = projector_ ? std::optional(locate(*projector_)) : std::nullopt});
     print_findings(common, require_convertible(checked));
     Checkpoint& source = checked.checkpoint;
     std::optional<Model>& model = checked.model;
@@ -219,7 +221,7 @@ class Convert final : public Command {
   }
 
   std::string source_;
-  std::optional<std::string> output_, lora_, target_, split_size_, part_;
+  std::optional<std::string> output_, projector_, lora_, target_, split_size_, part_;
   std::optional<std::string> size_, calibration_text_, save_recipe_, imatrix_, save_imatrix_;
   std::optional<int64_t> calibration_tokens_;
   bool calibrate_ = false, keep_types_ = false;

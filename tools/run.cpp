@@ -1,12 +1,16 @@
 #include <fmt/core.h>
 #include <unistd.h>
 
+#include <chrono>
 #include <iostream>
 #include <nlohmann/json.hpp>
 #include <utility>
 
+#include "formats/local_file.h"
 #include "formats/output_file.h"
+#include "lib/model/projector.h"
 #include "lib/model/source_guard.h"
+#include "lib/run/pictures.h"
 #include "lib/run/reply.h"
 #include "lib/text/chat.h"
 #include "lib/text/tokenizer.h"
@@ -35,6 +39,9 @@ class Run final : public Command {
             {"-p,--prompt", &prompt_,
              "The prompt, or - for standard input (default: a chat on a terminal, else standard input)"},
             {"-n,--max-tokens", &max_tokens_, "The most tokens in an answer (default: 4096)"},
+            {"--image", &image_paths_,
+             "A JPEG or PNG for the first turn, before its text or where it says <image>; may be repeated"},
+            {"--mmproj", &projector_, "A GGUF's vision file (default: the one beside it)"},
             {"--system", &system_, "A system prompt"},
             {"--chat", &chat_, "Take each line of standard input as a turn, even where it is not a terminal"},
             {"--raw", &raw_, "Continue the text as it is, without the chat template"},
@@ -60,12 +67,16 @@ class Run final : public Command {
       throw Error("command line", "--top-p and --min-p run from 0 to 1, and --repetition-penalty is above 0",
                   "Correct the value");
     }
-    runner_.emplace(model_, exact_ ? Precision::Exact : logits_path_ ? Precision::Standard : Precision::Fast, common);
+    if (projector_ && image_paths_.empty())
+      throw Error("--mmproj", "there is no image to use it for", "Add --image FILE");
+    const Precision precision = exact_ ? Precision::Exact : logits_path_ ? Precision::Standard : Precision::Fast;
+    runner_.emplace(model_, precision, common);
     tokenizer_.emplace(load_vocabulary(runner_->checkpoint));
     if (!raw_ && !converses && !system_ && tokenizer_->vocabulary().chat_template.empty()) {
       print_note(common, "the model has no chat template, so it continues the text as with --raw");
       raw_ = true;
     }
+    if (!image_paths_.empty()) read_images(precision, common);
     sampling_.apply(load_sampling(runner_->checkpoint));
     sampling_.apply(overrides_);
     sampling_.seed = seed_.value_or(std::random_device()());
@@ -79,6 +90,28 @@ class Run final : public Command {
   }
 
  private:
+  void read_images(Precision precision, const Common& common) {
+    Model& model = runner_->model;
+    Findings findings;
+    attach_projector(runner_->checkpoint, model, projector_ ? std::optional(locate(*projector_)) : std::nullopt,
+                     findings);
+    findings.throw_first_error();
+    print_findings(common, findings);
+    if (!model.vision) {
+      throw Error(model.where, "there is no vision tower that lfmtool can run",
+                  runner_->checkpoint.container == Container::Gguf ? "Name the model's mmproj file with --mmproj"
+                                                                   : "Leave out --image");
+    }
+    if (logits_path_) check_logits_path();
+    pictures_.emplace(*model.vision, *tokenizer_, runner_->session);
+    ProgressBar bar(common, ProgressBar::Unit::Items);
+    ImageEncoder encoder(*model.vision, precision, runner_->pool, bar.callback());
+    const auto started = std::chrono::steady_clock::now();
+    for (const std::string& path : image_paths_)
+      pictures_->add(encoder.encode(read_image(*open_local_file(path)), bar.callback()));
+    image_seconds_ = std::chrono::duration<double>(std::chrono::steady_clock::now() - started).count();
+  }
+
   /// A turn is the same however its file was saved. Raw text is taken byte for byte, as `tokenize` takes it.
   std::string read_prompt() const {
     if (prompt_ && *prompt_ != "-") return *prompt_;
@@ -114,6 +147,10 @@ class Run final : public Command {
     std::error_code absent;
     const uint64_t size = std::filesystem::file_size(*logits_path_, absent);
     require_not_source(*logits_path_, runner_->checkpoint);
+    for (const std::string& image : image_paths_) {
+      if (std::filesystem::equivalent(*logits_path_, image, absent))
+        throw Error(*logits_path_, "the output would replace the image", "Choose another name");
+    }
     if (!std::filesystem::exists(*logits_path_)) return;
     if (!std::filesystem::is_regular_file(*logits_path_))
       throw Error(*logits_path_, "this exists and is not a regular file", "Choose another name");
@@ -121,9 +158,11 @@ class Run final : public Command {
   }
 
   void answer(const std::string& text, const Common& common) {
-    messages_.push_back({"user", text});
-    const std::string rendered = raw_ ? text : render_chat(tokenizer_->vocabulary(), messages_);
-    const std::vector<TokenId> prompt = raw_ ? tokenizer_->encode(rendered) : tokenizer_->encode_plain(rendered);
+    const bool is_first = messages_.size() == (system_ ? 1 : 0);
+    messages_.push_back({"user", pictures_ && is_first ? pictures_->marked(text) : text});
+    const std::string rendered = raw_ ? messages_.back().content : render_chat(tokenizer_->vocabulary(), messages_);
+    std::vector<TokenId> prompt = raw_ ? tokenizer_->encode(rendered) : tokenizer_->encode_plain(rendered);
+    if (pictures_) prompt = pictures_->expand(prompt);
     Reply reply(rendered, !raw_, [&](std::string_view piece, bool is_thinking) {
       if (!common.json) show(piece, is_thinking, common);
     });
@@ -150,7 +189,8 @@ class Run final : public Command {
     const Generation generation = generate(runner_->session, prompt, options);
     reply.finish();
     if (logits) logits->commit(true);
-    messages_.push_back({"assistant", reply.answer()});
+    // Bytes that are no UTF-8 become U+FFFD, or every later turn would be refused.
+    messages_.push_back({"assistant", Json::parse(dump_json(reply.answer()))});
     report(generation, reply, std::ssize(prompt), common);
   }
 
@@ -164,6 +204,8 @@ class Run final : public Command {
                   {"thinking", reply.thinking()},
                   {"ids", generation.ids},
                   {"prompt_tokens", prompt_tokens},
+                  {"image_tokens", pictures_ ? pictures_->token_count() : 0},
+                  {"image_seconds", image_seconds_},
                   {"reused_tokens", generation.reused_tokens},
                   {"generated_tokens", generation.ids.size()},
                   {"speculated_tokens", generation.accepted_drafts},
@@ -184,13 +226,18 @@ class Run final : public Command {
     if (common.quiet || common.json) return;
     const std::string guessed =
         generation.accepted_drafts > 0 ? fmt::format(", {} of them guessed ahead", generation.accepted_drafts) : "";
-    fmt::print(stderr, "[prompt: {} tokens, {:.0f}/s. answer: {} tokens{}, {:.1f}/s, {:.1f} GB/s{}]\n", prompt_tokens,
-               prefill, generation.ids.size(), guessed, decode, traffic / 1e9,
+    const std::string images =
+        pictures_ && generation.reused_tokens == 0
+            ? fmt::format("images: {} tokens, {:.1f} s. ", pictures_->token_count(), image_seconds_)
+            : "";
+    fmt::print(stderr, "[{}prompt: {} tokens, {:.0f}/s. answer: {} tokens{}, {:.1f}/s, {:.1f} GB/s{}]\n", images,
+               prompt_tokens, prefill, generation.ids.size(), guessed, decode, traffic / 1e9,
                generation.stop_reason == StopReason::Length ? ". stopped by -n" : "");
   }
 
   std::string model_;
-  std::optional<std::string> prompt_, system_, logits_path_;
+  std::optional<std::string> prompt_, system_, logits_path_, projector_;
+  std::vector<std::string> image_paths_;
   int64_t max_tokens_ = 4096;
   std::optional<int64_t> seed_;
   SamplingDefaults overrides_;
@@ -198,6 +245,8 @@ class Run final : public Command {
 
   std::optional<Runner> runner_;
   std::optional<Tokenizer> tokenizer_;
+  std::optional<Pictures> pictures_;
+  double image_seconds_ = 0;
   Sampling sampling_;
   std::vector<ChatMessage> messages_;
 };

@@ -5,20 +5,20 @@
 namespace lfm::cli {
 namespace {
 
-Program load_program(const Checkpoint& checkpoint, const Common& common) {
+Model load_model(const Checkpoint& checkpoint, const Common& common) {
   Findings findings;
-  const std::optional<Model> model = describe_model(checkpoint, findings);
+  std::optional<Model> model = describe_model(checkpoint, findings);
   findings.throw_first_error();
   print_findings(common, findings);
-  ProgressBar bar(common, ProgressBar::Unit::Bytes);
-  return lower(*model, {}, bar.callback());
+  return std::move(*model);
 }
 
 }  // namespace
 
 Runner::Runner(const std::string& source, Precision precision, const Common& common)
     : checkpoint(open_checkpoint(source)),
-      program(load_program(checkpoint, common)),
+      model(load_model(checkpoint, common)),
+      program(lower(model, {}, ProgressBar(common, ProgressBar::Unit::Bytes).callback())),
       pool(common.threads),
       session(program, precision, {pool, common.device}) {}
 

@@ -10,6 +10,7 @@ struct Runner {
   Runner(const std::string& source, Precision precision, const Common& common);
 
   Checkpoint checkpoint;
+  Model model;
   Program program;
   ThreadPool pool;
   Session session;

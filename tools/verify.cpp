@@ -4,6 +4,7 @@
 #include <nlohmann/json.hpp>
 
 #include "formats/output_file.h"
+#include "lib/model/projector.h"
 #include "lib/text/unicode.h"
 #include "tools/command.h"
 #include "tools/terminal.h"
@@ -19,6 +20,7 @@ class Verify final : public Command {
   std::vector<Argument> arguments() override {
     return {{"FILE", &files_, "One or more GGUF files, bundles or folders, local or remote"},
             {"--against", &against_, "The model that they were made from, or a saved reference"},
+            {"--mmproj", &projector_, "A GGUF's vision file (default: the one beside it)"},
             {"--text", &text_, "A UTF-8 file to measure on, in place of the built-in text"},
             {"--tokens", &options_.tokens, "Run at most this many tokens (default: 8192)"},
             {"--context", &options_.context, "Cut the text into windows of this many tokens (default: 2048)"},
@@ -31,6 +33,7 @@ class Verify final : public Command {
     require_harmless_outputs();
     options_.threads = common.threads;
     options_.device = common.device;
+    if (projector_) options_.projector = locate(*projector_);
     if (text_) options_.text = read_all(*open_local_file(*text_));
     if (text_ && unicode::find_invalid(*options_.text) != std::string::npos)
       throw Error(*text_, "the text is not UTF-8", "Save it as UTF-8");
@@ -89,13 +92,16 @@ class Verify final : public Command {
     if (saved && text_) throw Error("--text", "a saved reference brings its own text", "Give the source itself");
     if (saved) return {read_reference(*file), options_};
     Findings findings;
-    const Checkpoint checkpoint = open_checkpoint(*source, findings);
+    Checkpoint checkpoint = open_checkpoint(*source, findings);
     findings.throw_first_error();
-    return {checkpoint, describe_model(checkpoint), options_};
+    Model model = describe_model(checkpoint);
+    attach_projector(checkpoint, model, std::nullopt, findings);
+    findings.throw_first_error();
+    return {checkpoint, std::move(model), options_};
   }
 
   std::vector<std::string> files_;
-  std::optional<std::string> against_, text_, save_, html_;
+  std::optional<std::string> against_, projector_, text_, save_, html_;
   VerifyOptions options_;
 };
 

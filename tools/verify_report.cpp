@@ -163,6 +163,7 @@ Json verification_json(const Verification& result) {
                  {"perplexity", or_null(result.perplexity)},
                  {"source_perplexity", figure(&Divergence::source_perplexity)},
                  {"stepping_error", or_null(result.stepping_error)},
+                 {"image_embedding_error", or_null(result.embedding_error)},
                  {"first_diverging_layer", or_null(result.first_diverging_layer)},
                  {"gate", nullptr},
                  {"samples", Json::array()},

@@ -6,14 +6,11 @@
 #include <nlohmann/json.hpp>
 
 #include "lib/model/causal.h"
+#include "lib/model/projector.h"
+#include "lib/model/vision_settings.h"
 
 namespace lfm {
 namespace {
-
-bool has_tensor(const Checkpoint& checkpoint, std::string_view part) {
-  return std::ranges::any_of(checkpoint.tensors,
-                             [&](const Tensor& tensor) { return tensor.name.find(part) != std::string::npos; });
-}
 
 void check_purpose(const Checkpoint& checkpoint, Findings& findings) {
   if (checkpoint.asset("modules.json") || checkpoint.asset("config_sentence_transformers.json")) {
@@ -23,15 +20,14 @@ void check_purpose(const Checkpoint& checkpoint, Findings& findings) {
   }
 }
 
-void check_projector(const Checkpoint& checkpoint, const Json& config, Findings& findings) {
-  if (!has_tensor(checkpoint, "multi_modal_projector.") || config.value("model_type", Json()) != "lfm2_vl") return;
-  const Json flag = config.value("projector_use_layernorm", Json());
-  const bool stored = has_tensor(checkpoint, "multi_modal_projector.layer_norm.");
-  if (stored == (flag != false)) return;
-  findings.add("projector-layernorm", Severity::Error, checkpoint.where,
-               fmt::format("projector_use_layernorm is {}, but the projector's layer_norm weights are {}",
-                           flag.is_null() ? "absent and taken as true" : dump_json(flag), stored ? "there" : "missing"),
-               fmt::format("Set it to {} in config.json", stored));
+/// An mmproj file by itself.
+void check_projector(Checked& checked) {
+  const std::string type = projector_type(checked.checkpoint.metadata);
+  if (const Wrapper* wrapper = find_vision_wrapper(type, true)) {
+    describe_vision(checked.checkpoint, *wrapper, std::nullopt, checked.config.findings);
+  } else {
+    checked.config.skipped = fmt::format("the projector {:.60} is not implemented", type);
+  }
 }
 
 /// Sizes that a GGUF states once more, although its tensors fix them.
@@ -59,7 +55,7 @@ void repair_sizes(const Checkpoint& checkpoint, const Family& family, std::vecto
   }
 }
 
-void check_config(Checked& checked) {
+void check_config(Checked& checked, const CheckOptions& options) {
   const Checkpoint& checkpoint = checked.checkpoint;
   Findings& findings = checked.config.findings;
   const bool gguf = checkpoint.container == Container::Gguf, whole = !checked.files.findings.first_error();
@@ -73,7 +69,6 @@ void check_config(Checked& checked) {
     return;
   }
   check_purpose(checkpoint, findings);
-  if (whole) check_projector(checkpoint, config, findings);
 
   const Json stated = config.value("model_type", Json());
   const std::string name = gguf                 ? checkpoint.metadata.string("general.architecture").value_or("")
@@ -86,6 +81,7 @@ void check_config(Checked& checked) {
     return;
   }
   checked.model = describe_model(checkpoint, findings);
+  if (checked.model) attach_projector(checked.checkpoint, *checked.model, options.projector, findings);
   if (checked.model && checked.model->family->uniform_window && checked.model->settings.has_window()) {
     findings.add("window-ignored", Severity::Warning, checkpoint.where,
                  fmt::format("each layer sees only the last {} tokens, which llama.cpp ignores in this model's GGUF",
@@ -113,9 +109,17 @@ void run_checks(Checked& checked, const CheckOptions& options) {
       section->skipped = "the file cannot be read";
     return;
   }
-  run(checked.config, [&] { check_config(checked); });
-  run(checked.vocabulary, [&] { check_vocabulary(checked, options.portability); });
-  run(checked.chat, [&] { check_chat(checked); });
+  bool is_projector = false;
+  run(checked.config, [&] {
+    is_projector = !projector_type(checkpoint.metadata).empty();
+    is_projector ? check_projector(checked) : check_config(checked, options);
+  });
+  if (is_projector) {
+    checked.vocabulary.skipped = checked.chat.skipped = "an mmproj file has no tokenizer";
+  } else {
+    run(checked.vocabulary, [&] { check_vocabulary(checked, options.portability); });
+    run(checked.chat, [&] { check_chat(checked); });
+  }
   run(checked.checksums, [&] { check_checksums(checked, options); });
   run(checked.values, [&] { check_values(checked, options); });
 }

@@ -43,6 +43,7 @@ struct CheckOptions {
   bool portability = false;                ///< Whether a GGUF could hold the tokenizer.
   int threads = 0;
   Progress progress;
+  std::optional<Location> projector;  ///< A GGUF's mmproj file, in place of one that lies beside it.
 };
 
 /// Throws only if `location` holds no model at all.

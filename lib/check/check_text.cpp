@@ -6,6 +6,7 @@
 
 #include "formats/ascii.h"
 #include "lib/check/check.h"
+#include "lib/model/vision.h"
 #include "lib/text/chat.h"
 #include "lib/text/sentence_piece.h"
 
@@ -37,6 +38,25 @@ void check_rows(Checked& checked, const Vocabulary& vocabulary) {
       fmt::format("the tokenizer has {} tokens but the embedding has {} rows, so {} has none", vocabulary.tokens.size(),
                   rows, show(vocabulary, static_cast<TokenId>(rows))),
       "Call resize_token_embeddings before saving the model, or remove the extra tokens");
+}
+
+void check_image_tokens(Checked& checked, const Vision& vision) {
+  Findings& findings = checked.vocabulary.findings;
+  const Tokenizer& tokenizer = *checked.tokenizer;
+  if (!findings.attempt("image-token", [&] { image_token_of(vision, tokenizer.vocabulary()); })) return;
+  const ImageSettings& image = vision.settings.image;
+  const int64_t tiles = image.splits && image.max_tiles > 1 ? image.max_tiles : 0;
+  for (int64_t across = 1; across <= std::max<int64_t>(tiles, 1); ++across) {
+    const Tiling tiling{{across, tiles / across},
+                        image.thumbnail || tiles == 0 ? std::optional(Extent()) : std::nullopt};
+    for (const std::string& marker : markers_of(vision, tiling)) {
+      const auto is_special = [&](TokenId id) { return is_added(tokenizer.vocabulary().types[id]); };
+      if (std::ranges::all_of(tokenizer.encode_plain(marker), is_special)) continue;
+      return findings.add("image-markers", Severity::Warning, tokenizer.vocabulary().where,
+                          fmt::format("{} is not made of special tokens, so an image gets it in pieces", marker),
+                          "Use the tokenizer and the processor's config that belong to this model");
+    }
+  }
 }
 
 /// A marker that is stored as an ordinary token is spelt out in pieces when a prompt holds it.
@@ -192,6 +212,7 @@ void check_vocabulary(Checked& checked, bool portability) {
   check_special_ids(checked, vocabulary);
   check_special_types(checked, vocabulary);
   check_round_trip(checked, *checked.tokenizer);
+  if (checked.model && checked.model->vision) check_image_tokens(checked, *checked.model->vision);
   if (portability) check_space_prefix(checked, vocabulary);
   if (!portability || is_gguf(checked) || (checked.model && checked.model->family->gguf_architecture.empty())) return;
   try {

@@ -5,6 +5,7 @@
 
 #include "lib/check/check.h"
 #include "lib/check/chunks.h"
+#include "lib/model/vision.h"
 #include "quant/codec.h"
 
 namespace lfm {
@@ -47,6 +48,9 @@ void check_values(Checked& checked, const CheckOptions& options) {
     return;
   }
   std::vector<Tensor> tensors = checked.checkpoint.tensors;
+  if (checked.model && checked.model->vision && checked.checkpoint.container == Container::Gguf) {
+    for (const VisionWeight& weight : checked.model->vision->weights) tensors.push_back(weight.tensor);
+  }
   if (const size_t left_out = std::erase_if(tensors, [](const Tensor& tensor) { return !can_decode(tensor.type); }))
     checked.values.skipped =
         fmt::format("{} tensors have types that cannot be decoded; the others were read", left_out);

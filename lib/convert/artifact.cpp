@@ -7,8 +7,10 @@
 #include <bit>
 #include <numeric>
 
+#include "formats/ascii.h"
 #include "formats/gguf.h"
 #include "lib/convert/assets.h"
+#include "lib/model/projector.h"
 
 namespace lfm {
 namespace {
@@ -86,6 +88,19 @@ std::vector<Artifact> split_gguf(const Artifact& whole, const GgufMetadata& meta
   return parts;
 }
 
+Artifact lay_out_projector(const Checkpoint& source, const Plan& plan, const std::filesystem::path& model) {
+  const Type type = std::ranges::max(plan.projector, {}, [](const PlannedTensor& tensor) {
+                      return std::pair(tensor.source.layer != kNoLayer, tensor.source.tensor.elements());
+                    }).wanted;
+  Artifact artifact{.path = projector_path(model),
+                    .container = Container::Gguf,
+                    .type = lowercase(name_of(type)),
+                    .tensors = plan.projector,
+                    .is_projector = true};
+  lay_out_gguf(artifact, projector_metadata_for(source, plan, type));
+  return artifact;
+}
+
 void lay_out_safetensors(Artifact& artifact) {
   // The format allows no padding, so tensors whose sizes would misalign the others go last.
   std::ranges::stable_sort(artifact.tensors, std::greater(),
@@ -157,16 +172,18 @@ std::vector<Artifact> lay_out(const Checkpoint& source, const Plan& plan, const 
   if (plan.container == Container::Gguf) {
     const GgufMetadata metadata = metadata_for(source, plan);
     lay_out_gguf(artifact, metadata);
-    if (splits) return split_gguf(artifact, metadata, packaging);
-  } else {
-    artifact.assets = assets_for(source, plan);
-    artifact.bundle =
-        source.bundle ? source.bundle->info : BundleInfo{source.location.name, source.location.files->revision()};
-    if (!source.adapter.empty()) artifact.bundle.adapters += source.adapter + "\n";
-    artifact.bundle.recipe_name = plan.recipe.name;
-    artifact.bundle.recipe = plan.recipe.text;
-    lay_out_safetensors(artifact);
+    std::vector<Artifact> files = splits ? split_gguf(artifact, metadata, packaging) : std::vector{artifact};
+    if (!plan.projector.empty() && (!packaging.part || packaging.part->index == 1))
+      files.push_back(lay_out_projector(source, plan, path));
+    return files;
   }
+  artifact.assets = assets_for(source, plan);
+  artifact.bundle =
+      source.bundle ? source.bundle->info : BundleInfo{source.location.name, source.location.files->revision()};
+  if (!source.adapter.empty()) artifact.bundle.adapters += source.adapter + "\n";
+  artifact.bundle.recipe_name = plan.recipe.name;
+  artifact.bundle.recipe = plan.recipe.text;
+  lay_out_safetensors(artifact);
   return {artifact};
 }
 

@@ -34,6 +34,7 @@ struct Artifact {
   StringMap assets;
   BundleInfo bundle;
   bool compress = false;
+  bool is_projector = false;  ///< The mmproj file of the GGUF before it.
 
   uint64_t tensor_bytes() const;
   /// With a folder's other files.
@@ -43,7 +44,7 @@ struct Artifact {
 /// By the name's ending: .gguf, .lfm, or otherwise a folder.
 Container container_of(const std::filesystem::path& path);
 
-/// One artifact, or one for each part of a split GGUF.
+/// One artifact, or one for each part of a split GGUF, and then a GGUF's mmproj file if it has one.
 std::vector<Artifact> lay_out(const Checkpoint& source, const Plan& plan, const std::filesystem::path& path,
                               const Packaging& packaging);
 

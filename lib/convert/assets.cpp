@@ -4,10 +4,12 @@
 #include <nlohmann/json.hpp>
 #include <sstream>
 
+#include "formats/ascii.h"
 #include "lib/model/config.h"
 #include "lib/model/gguf_settings.h"
 #include "lib/model/rescale.h"
 #include "lib/model/sampling.h"
+#include "lib/model/vision_settings.h"
 
 namespace lfm {
 namespace {
@@ -19,6 +21,8 @@ constexpr std::string_view kAssetNames[] = {kConfig,
                                             kGenerationConfig,
                                             kCard,
                                             kCalibrationAsset,
+                                            kProcessorAsset,
+                                            kPreprocessorAsset,
                                             "tokenizer.json",
                                             "tokenizer_config.json",
                                             "special_tokens_map.json",
@@ -89,6 +93,11 @@ void write_card(const Checkpoint& source, GgufMetadata& metadata) {
   }
 }
 
+std::string model_name(const Checkpoint& source) {
+  const std::string& name = source.bundle ? source.bundle->info.source : source.location.name;
+  return source.metadata.string("general.name").value_or(name.substr(name.rfind('/') + 1));
+}
+
 /// Empty if the metadata has nothing for a card to say.
 std::string card_from(const GgufMetadata& metadata) {
   std::string fields, bases;
@@ -112,10 +121,33 @@ StringMap assets_from_gguf(const Checkpoint& source, const Model& model) {
   config.update(generation);
   if (vocabulary.stop_ids.size() > 1) generation["eos_token_id"] = vocabulary.stop_ids;
   write_sampling(load_sampling(source), generation);
+  if (model.vision) {
+    Json outer = write_vision_config(*model.vision);
+    outer["image_token_id"] = image_token_of(*model.vision, vocabulary);
+    outer["tie_word_embeddings"] = model.settings.tied_head;
+    outer["text_config"] = config;
+    config = outer;
+    assets[kProcessorAsset] = dump_json(write_processor_config(*model.vision), 2) + "\n";
+  }
   assets[kConfig] = dump_json(config, 2) + "\n";
   assets[kGenerationConfig] = dump_json(generation, 2) + "\n";
   if (std::string card = card_from(source.metadata); !card.empty()) assets[kCard] = std::move(card);
   return assets;
+}
+
+/// A wrapper's config, with the changes between two forms of its language model's.
+Json with_changes(Json wrapper, const Json& before, const Json& after) {
+  for (const auto& item : after.items()) {
+    const std::string& key = item.key();
+    if (before.contains(key) && before[key] == item.value()) continue;
+    wrapper["text_config"][key] = item.value();
+    const bool is_type = key.ends_with("dtype");
+    if (is_type || key.starts_with("tie_")) wrapper[key] = item.value();
+    if (is_type && wrapper.contains("vision_config")) wrapper["vision_config"][key] = item.value();
+  }
+  wrapper.erase("quantization_config");
+  wrapper["text_config"].erase("quantization_config");
+  return wrapper;
 }
 
 /// Changes only what the conversion has made untrue, and leaves the text alone if that is nothing.
@@ -138,6 +170,7 @@ void update_config(std::string& text, const Plan& plan) {
     config[config.contains("torch_dtype") ? "torch_dtype" : "dtype"] = name;
     if (config.contains("dtype")) config["dtype"] = name;
   }
+  if (model.vision) config = with_changes(original, language_config(original, kConfig), config);
   if (config != original) text = dump_config(config);
 }
 
@@ -150,6 +183,9 @@ StringMap assets_for(const Checkpoint& source, const Plan& plan) {
   if (source.container == Container::Gguf) assets = assets_from_gguf(source, plan.model);
   for (const std::string_view name : kAssetNames) {
     if (auto content = source.asset(std::string(name))) assets.emplace(name, std::move(*content));
+  }
+  if (!plan.model.vision) {
+    for (const char* name : {kProcessorAsset, kPreprocessorAsset}) assets.erase(name);
   }
   update_config(assets.at(kConfig), plan);
   if (!plan.model.calibration.empty()) assets[kCalibrationAsset] = plan.model.calibration;
@@ -169,9 +205,8 @@ GgufMetadata metadata_for(const Checkpoint& source, const Plan& plan) {
     forget_spare_layers(plan.model, metadata);
   } else {
     write_gguf_settings(plan.model, metadata);
-    const std::string& name = source.bundle ? source.bundle->info.source : source.location.name;
     metadata.set("general.type", std::string("model"));
-    metadata.set("general.name", name.substr(name.rfind('/') + 1));
+    metadata.set("general.name", model_name(source));
     write_card(source, metadata);
     write_sampling(load_sampling(source), metadata);
     write_vocabulary(load_vocabulary(source), plan.model.settings.vocabulary, plan.model.family->gguf_architecture,
@@ -180,6 +215,20 @@ GgufMetadata metadata_for(const Checkpoint& source, const Plan& plan) {
   if (!plan.model.calibration.empty()) metadata.set(kCalibrationKey, plan.model.calibration);
   metadata.set("general.quantization_version", uint32_t{2});
   if (const std::optional<uint32_t> label = plan.file_type()) metadata.set("general.file_type", *label);
+  return metadata;
+}
+
+GgufMetadata projector_metadata_for(const Checkpoint& source, const Plan& plan, Type type) {
+  GgufMetadata metadata(source.where);
+  write_vision_settings(*plan.model.vision, metadata);
+  metadata.set("general.name", model_name(source));
+  write_card(source, metadata);
+  for (const auto& [field, key] : kLicenceKeys) {
+    if (const GgufValue* value = source.metadata.find(key)) metadata.set(key, *value);
+  }
+  metadata.set("general.quantization_version", uint32_t{2});
+  if (std::ranges::count(preset_names(), lowercase(name_of(type))) > 0)
+    metadata.set("general.file_type", preset(name_of(type)).file_type.value());
   return metadata;
 }
 

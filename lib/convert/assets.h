@@ -16,5 +16,7 @@ StringMap assets_for(const Checkpoint& source, const Plan& plan);
 
 /// A GGUF source keeps all its keys. Otherwise they are made from the settings, the tokenizer and the model card.
 GgufMetadata metadata_for(const Checkpoint& source, const Plan& plan);
+/// Of the mmproj file, whose matrices have `type`.
+GgufMetadata projector_metadata_for(const Checkpoint& source, const Plan& plan, Type type);
 
 }  // namespace lfm

@@ -44,6 +44,13 @@ Recipe recipe_with(const Recipe& base, const Types& types, const Model& model) {
       fmt::format("[recipe]\nname = {}\nfile_type = {}\ndefault = f16\n\n[types]\n", base.name, base.file_type.value());
   for (const auto& [key, type] : types)
     text += fmt::format("{} = {}\n", model.family->gguf_name(key.second, key.first), lowercase(name_of(type)));
+  if (model.vision) {
+    const Rule rule = vision_rule(base);
+    const std::string type = rule.choice == Rule::Choice::Fixed    ? lowercase(name_of(rule.encoding.type))
+                             : rule.choice == Rule::Choice::Source ? "source"
+                                                                   : "16bit";
+    text += "vision = " + type + "\n";
+  }
   return parse_recipe(text, base.where);
 }
 

@@ -135,7 +135,7 @@ class Binder {
     std::set<std::string> parts;
     int64_t left_out = 0;
     for (const Tensor& tensor : checkpoint.tensors) {
-      if (stored_.at(tensor.name).claimed) continue;
+      if (stored_.at(tensor.name).claimed || (model_.vision && is_beside_language_model(tensor.name))) continue;
       if (const std::string& name = tensor.name; is_spare(name)) {
         const bool is_nested = gguf_ || name.starts_with(kPlainPrefix);
         parts.insert(name.substr(0, name.find('.', is_nested ? name.find('.') + 1 : 0)));
@@ -313,6 +313,14 @@ class Binder {
 };
 
 }  // namespace
+
+bool is_beside_language_model(std::string_view name) {
+  return !name.starts_with(kNestings[0].prefix) && name.find("lm_head") == std::string::npos;
+}
+
+std::string wrapped_name(std::string name) {
+  return name.starts_with(kPlainPrefix) ? name.replace(0, kPlainPrefix.size(), kNestings[0].prefix) : name;
+}
 
 void bind_weights(const Checkpoint& checkpoint, const Json& config, bool is_wrapped, Model& model, Findings& findings) {
   Binder binder(checkpoint, config, is_wrapped, model);

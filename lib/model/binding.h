@@ -10,4 +10,9 @@ namespace lfm {
 /// `config` is null for a GGUF. In a wrapped model, what lies outside the language model is left out with a warning.
 void bind_weights(const Checkpoint& checkpoint, const Json& config, bool is_wrapped, Model& model, Findings& findings);
 
+/// For a wrapper with a vision tower: whether a tensor is the tower's, and the name that it gives one of the language
+/// model's.
+bool is_beside_language_model(std::string_view name);
+std::string wrapped_name(std::string name);
+
 }  // namespace lfm

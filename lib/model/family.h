@@ -14,6 +14,7 @@
 namespace lfm {
 
 class ConfigReader;
+struct VisionFamily;
 
 struct TensorName {
   Role role;
@@ -39,6 +40,7 @@ struct FixedKey {
 /// A model that has the family's as its language model, beside towers for images or sound.
 struct Wrapper {
   std::string_view model_type, class_name;
+  const VisionFamily* vision = nullptr;  ///< Null where the towers are left out.
 };
 
 /// What a config's `partial_rotary_factor` does.

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "lib/model/binding.h"
 #include "lib/model/gguf_settings.h"
 #include "lib/model/views.h"
 
@@ -150,6 +151,7 @@ Model in_checkpoint_form(Model model) {
         tensor = map_values(tensor, inverse(*map));
       tensor.shape = checkpoint_shape(weight.role, tensor.shape);
       tensor.name = family.checkpoint_name(weight.role, weight.layer, expert);
+      if (model.vision) tensor.name = wrapped_name(std::move(tensor.name));
       weights.push_back({weight.role, weight.layer, std::move(tensor), weight.stored, expert});
     }
   }

@@ -13,6 +13,7 @@
 #include "lib/model/embedder.h"
 #include "lib/model/gguf_settings.h"
 #include "lib/model/rescale.h"
+#include "lib/model/vision_settings.h"
 
 namespace lfm {
 namespace {
@@ -109,9 +110,14 @@ std::optional<Model> describe_model(const Checkpoint& checkpoint, Findings& find
   Model model{.where = checkpoint.where};
   Findings own;
   own.attempt("settings", [&] {
+    if (!projector_type(checkpoint.metadata).empty()) {
+      throw Error(checkpoint.where, "this is an mmproj file, and holds no language model",
+                  "Give the model's own GGUF, which takes this file along");
+    }
     const Purpose purpose = read_purpose(checkpoint, model.why_no_text);
     Json config;
     bool is_wrapped = false;
+    const Wrapper* sighted = nullptr;
     if (checkpoint.container == Container::Gguf) {
       read_gguf_settings(checkpoint, purpose, model, own);
     } else {
@@ -121,8 +127,11 @@ std::optional<Model> describe_model(const Checkpoint& checkpoint, Findings& find
       is_wrapped = config.value("model_type", Json()) != whole.value("model_type", Json());
       read_config(config, where, purpose, model, own);
       if (purpose == Purpose::Encoder) read_embedder_files(checkpoint, model);
+      if (is_wrapped) sighted = find_vision_wrapper(whole.value("model_type", ""), false);
     }
     check_ranges(model);
+    if (sighted != nullptr)
+      model.vision = std::make_shared<const Vision>(describe_vision(checkpoint, *sighted, model.settings.hidden, own));
     bind_weights(checkpoint, config, is_wrapped, model, own);
     model.calibration =
         without_bom((checkpoint.container == Container::Gguf ? checkpoint.metadata.string(kCalibrationKey)

@@ -1,6 +1,7 @@
 // A checkpoint understood strictly: a known family, its settings, and every tensor bound to a role.
 #pragma once
 
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
@@ -10,6 +11,8 @@
 #include "lib/text/vocabulary.h"
 
 namespace lfm {
+
+struct Vision;
 
 struct Weight {
   Role role;
@@ -37,6 +40,8 @@ struct Model {
   std::string why_no_text;
   /// Empty unless the weights were calibrated: see rescale.h.
   std::string calibration;
+  /// Null for a model that takes no images, and for a GGUF until `attach_projector`.
+  std::shared_ptr<const Vision> vision;
 
   const Tensor* find(Role role, int layer = kNoLayer) const;
   const Tensor& head() const { return *find(find(Role::Head) ? Role::Head : Role::Embedding); }

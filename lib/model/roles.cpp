@@ -111,6 +111,7 @@ std::vector<Dimension> dimensions_of(Role role) {
       return {experts, expert, hidden};
     case Role::ExpertDown:
       return {experts, hidden, expert};
+    case Role::Vision:
     case Role::RopeDivisors:  // Made from the settings, never bound.
       break;
   }

@@ -13,6 +13,7 @@ namespace lfm {
 enum class Role : uint8_t {
   Embedding, FinalNorm, Head, RopeDivisors,
   Projection, DraftIn, DraftNorm, MarkovIn, MarkovOut, Confidence, ConfidenceBias,
+  Vision,  // Any tensor of a tower: see vision.h.
   MixerNorm, FeedForwardNorm, MixerPostNorm, FeedForwardPostNorm,
   Query, Key, Value, AttentionOut, QueryBias, KeyBias, ValueBias, AttentionOutBias, QueryNorm, KeyNorm,
   GatedQuery, HeadGate,

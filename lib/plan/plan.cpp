@@ -7,12 +7,13 @@
 #include <set>
 
 #include "lib/model/forms.h"
+#include "lib/model/vision.h"
 
 namespace lfm {
 namespace {
 
-constexpr const char* kGroups[] = {"embedding", "head", "attention", "conv",
-                                   "recurrent", "ffn",  "experts",   "projections"};
+constexpr const char* kGroups[] = {"embedding", "head",    "attention",   "conv",  "recurrent",
+                                   "ffn",       "experts", "projections", "vision"};
 
 const char* group_of(Role role) {
   if (role == Role::Embedding) return "embedding";
@@ -126,7 +127,48 @@ Type fitting(Type type, int64_t row_length) {
   }
 }
 
+PlannedTensor plan_tensor(const Weight& weight, Encoding wanted, const Plan& plan, const std::string& where) {
+  if (plan.container == Container::Safetensors && !is_plain_float(wanted.type)) {
+    throw Error(plan.recipe.where, fmt::format("a folder cannot hold {} tensors", name_of(wanted.type)),
+                "Give the output a name that ends in .gguf or .lfm");
+  }
+  const Type type = fitting(wanted.type, weight.tensor.row_length());
+  PlannedTensor planned{weight, type == wanted.type ? wanted : Encoding{type}, wanted.type};
+  require_decodable(weight.tensor);
+  if (!planned.is_copied() && !can_encode(type)) {
+    throw Error(where, fmt::format("tensor {} changes, and {} cannot be written", weight.tensor.name, name_of(type)),
+                "Choose a type with --type");
+  }
+  return planned;
+}
+
+void plan_vision(const Vision& vision, Plan& plan) {
+  const Rule rule = vision_rule(plan.recipe);
+  const bool gguf = plan.container == Container::Gguf;
+  for (const VisionWeight& part : vision.weights) {
+    Weight weight{Role::Vision, part.layer, part.tensor, part.stored};
+    weight.tensor.shape = stored_shape(vision, part);
+    Encoding wanted = wanted_for(weight, rule, plan.container);
+    // llama.cpp's convolution takes F16 or F32.
+    const bool is_half_kernel = weight.tensor.shape.size() == 4 && wanted.type == Type::F16;
+    if (!part.is_quantizable() && !is_half_kernel) wanted = {small_type(weight, plan.recipe, plan.container)};
+    (gguf ? plan.projector : plan.tensors).push_back(plan_tensor(weight, wanted, plan, vision.where));
+  }
+}
+
 }  // namespace
+
+Rule vision_rule(const Recipe& recipe) {
+  Rule chosen = recipe.rules.front();
+  if (chosen.choice == Rule::Choice::Fixed && is_quantized(chosen.encoding.type)) chosen.encoding = {Type::Q8_0};
+  for (const Rule& rule : recipe.rules) {
+    if (rule.selector != "vision") continue;
+    if (!rule.conditions.empty())
+      throw Error(recipe.where, "the rule for vision has a condition", "Give the whole tower one type");
+    chosen = rule;
+  }
+  return chosen;
+}
 
 Tensor PlannedTensor::output() const {
   return {source.tensor.name,
@@ -175,19 +217,11 @@ Plan make_plan(Model model, const Recipe& recipe, Container container) {
       weight.tensor.shape = gguf_shape(weight.role, weight.tensor.shape, model.settings);
     const Encoding wanted =
         rules[i] ? wanted_for(weight, *rules[i], container) : Encoding{small_type(weight, recipe, container)};
-    if (container == Container::Safetensors && !is_plain_float(wanted.type)) {
-      throw Error(recipe.where, fmt::format("a folder cannot hold {} tensors", name_of(wanted.type)),
-                  "Give the output a name that ends in .gguf or .lfm");
-    }
-    const Type type = fitting(wanted.type, weight.tensor.row_length());
-    const PlannedTensor& planned =
-        plan.tensors.emplace_back(PlannedTensor{weight, type == wanted.type ? wanted : Encoding{type}, wanted.type});
-    require_decodable(weight.tensor);
-    if (!planned.is_copied() && !can_encode(type)) {
-      throw Error(model.where,
-                  fmt::format("tensor {} changes, and {} cannot be written", weight.tensor.name, name_of(type)),
-                  "Choose a type with --type");
-    }
+    plan.tensors.push_back(plan_tensor(weight, wanted, plan, model.where));
+  }
+  if (model.vision) {
+    model.vision = std::make_shared<const Vision>(in_container_form(*model.vision, container));
+    plan_vision(*model.vision, plan);
   }
   model.weights.clear();
   plan.model = std::move(model);

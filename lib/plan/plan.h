@@ -29,12 +29,17 @@ struct Plan {
   /// The model as the container holds it. Its weights are in `tensors`.
   Model model;
   std::vector<PlannedTensor> tensors;
+  /// A GGUF's vision tower, for a file of its own. Other containers have it among `tensors`.
+  std::vector<PlannedTensor> projector;
 
   uint64_t tensor_bytes() const { return bytes_of(tensors); }
   int64_t parameters() const;
   /// GGUF's label for the mix: the recipe's own, or else that of the one float type that all matrices have.
   std::optional<uint32_t> file_type() const;
 };
+
+/// For the matrices of a vision tower: the recipe's `vision` rule, or else its default, with Q8_0 for any block type.
+Rule vision_rule(const Recipe& recipe);
 
 Plan make_plan(Model model, const Recipe& recipe, Container container);
 

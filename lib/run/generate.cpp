@@ -60,6 +60,7 @@ Generation generate(Session& session, std::span<const TokenId> prompt, const Gen
   result.prefill_seconds = stopwatch.lap();
 
   std::vector<TokenId> context(prompt.begin(), prompt.end());
+  for (TokenId& token : context) token = session.in_vocabulary(token);
   Sampler sampler(options.sampling);
   bool done = options.max_tokens == 0;
   const auto emit = [&](std::span<const float> logits) {

@@ -2,39 +2,18 @@
 
 #include <algorithm>
 #include <cmath>
-#include <mutex>
 
 #include "lib/model/views.h"
-#include "lib/support/thread_pool.h"
+#include "lib/run/matrix_loader.h"
 
 namespace lfm {
 namespace {
 
-class Lowering {
+class Lowering : public MatrixLoader {
  public:
-  Lowering(const Model& model, Program& program) : model_(model), program_(program) {}
+  Lowering(const Model& model, Program& program) : MatrixLoader(program.storage), model_(model) {}
 
-  Matrix matrix(const Tensor& tensor, Role role, int32_t expert = 0) {
-    require_decodable(tensor);
-    if (!is_plain_float(tensor.type) && !is_quantized(tensor.type)) return matrix(widened(tensor), role, expert);
-    Matrix result{tensor.type, tensor.rows(), tensor.row_length(), tensor.mapped().data(), role, expert};
-    if (result.data != nullptr) {
-      program_.storage.push_back(tensor.source);
-    } else {
-      const std::shared_ptr<std::byte[]> copy(new std::byte[tensor.bytes]);
-      const int64_t step = std::max<int64_t>(kReadBytes / tensor.row_bytes(), 1);
-      for (int64_t row = 0; row < result.rows; row += step) {
-        reads_.push_back(
-            {tensor,
-             row,
-             {copy.get() + row * tensor.row_bytes(), std::min(step, result.rows - row) * tensor.row_bytes()}});
-      }
-      result.data = copy.get();
-      program_.storage.emplace_back(copy, copy.get());
-    }
-    return result;
-  }
-
+  using MatrixLoader::matrix;
   Matrix matrix(Role role, int layer) { return matrix(*model_.find(role, layer), role); }
 
   Vector vector(Role role, int layer) const {
@@ -86,18 +65,6 @@ class Lowering {
     }
     step.operation = std::move(routed);
     return step;
-  }
-
-  void read_unmapped(const Progress& progress) const {
-    if (reads_.empty()) return;
-    uint64_t total = 0, done = 0;
-    for (const Read& read : reads_) total += read.out.size();
-    std::mutex mutex;
-    ThreadPool(std::max(available_cpus(), kReadsInFlight)).for_each(std::ssize(reads_), [&](int64_t i, int /*thread*/) {
-      reads_[i].tensor.read_rows(reads_[i].first_row, reads_[i].out);
-      const std::lock_guard lock(mutex);
-      if (progress) progress("reading weights", done += reads_[i].out.size(), total);
-    });
   }
 
  private:
@@ -186,18 +153,7 @@ class Lowering {
     return step;
   }
 
-  static constexpr uint64_t kReadBytes = 8 << 20;
-  static constexpr int kReadsInFlight = 8;
-
-  struct Read {
-    Tensor tensor;
-    int64_t first_row;
-    MutableBytes out;
-  };
-
   const Model& model_;
-  Program& program_;
-  std::vector<Read> reads_;
 };
 
 struct BytesRead {

@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <numeric>
 
 namespace lfm {
 namespace {
@@ -13,11 +14,31 @@ constexpr int64_t kLogitsBytes = 32 << 20;
 
 Session::Session(std::unique_ptr<Backend> backend) : program_(backend->program()), backend_(std::move(backend)) {}
 
+std::vector<TokenId> Session::add_embeddings(std::span<const float> rows, TokenId stand_in) {
+  std::vector<TokenId> ids(rows.size() / program_.settings.hidden);
+  std::iota(ids.begin(), ids.end(), static_cast<TokenId>(program_.settings.vocabulary + std::ssize(stand_ins_)));
+  added_rows_.insert(added_rows_.end(), rows.begin(), rows.end());
+  stand_ins_.insert(stand_ins_.end(), ids.size(), stand_in);
+  return ids;
+}
+
+TokenId Session::in_vocabulary(TokenId token) const {
+  const int64_t added = token - program_.settings.vocabulary;
+  return added >= 0 && added < std::ssize(stand_ins_) ? stand_ins_[added] : token;
+}
+
 std::span<const float> Session::run_batch(std::span<const TokenId> batch, int64_t wanted) {
   const Settings& settings = program_.settings;
   const int64_t count = std::ssize(batch), position = std::ssize(tokens_);
   hidden_.resize(count * settings.hidden);
-  backend_->embed(batch, hidden_);
+  for (int64_t i = 0; i < count; ++i) {
+    const std::span<float> row = std::span(hidden_).subspan(i * settings.hidden, settings.hidden);
+    if (batch[i] < settings.vocabulary) {
+      backend_->embed(batch.subspan(i, 1), row);
+    } else {
+      std::copy_n(&added_rows_[(batch[i] - settings.vocabulary) * settings.hidden], row.size(), row.begin());
+    }
+  }
 
   // After the last attention or recurrence, a token reaches only as far as the remaining taps, so most of a prompt can
   // stop there.
@@ -49,7 +70,7 @@ void Session::for_each_batch(std::span<const TokenId> tokens, const Progress& pr
                 "Use a shorter text");
   }
   for (const TokenId token : tokens) {
-    if (token >= 0 && token < settings.vocabulary) continue;
+    if (token >= 0 && in_vocabulary(token) < settings.vocabulary) continue;
     throw Error(program_.where, fmt::format("token id {} is past the embedding's {} rows", token, settings.vocabulary),
                 "Use the tokenizer that belongs to these weights");
   }

@@ -22,6 +22,11 @@ class Session {
   const Program& program() const { return program_; }
   const std::vector<TokenId>& tokens() const { return tokens_; }
 
+  /// Makes a new id, past the vocabulary, for each row. Feeding one puts its row in place of a token's embedding.
+  std::vector<TokenId> add_embeddings(std::span<const float> rows, TokenId stand_in);
+  /// The `stand_in` of such an id. Any other is itself.
+  TokenId in_vocabulary(TokenId token) const;
+
   /// Appends tokens, and returns the logits that follow the last. They are valid until the next call.
   std::span<const float> feed(std::span<const TokenId> tokens, const Progress& progress = {});
 
@@ -51,7 +56,8 @@ class Session {
   std::vector<TokenId> tokens_;
   int64_t earliest_ = 0;
   Reach marked_;
-  std::vector<float> hidden_, logits_;
+  std::vector<float> hidden_, logits_, added_rows_;
+  std::vector<TokenId> stand_ins_;
 };
 
 }  // namespace lfm

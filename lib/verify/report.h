@@ -1,7 +1,6 @@
 // What verifying one file finds.
 #pragma once
 
-#include <array>
 #include <cstdint>
 #include <optional>
 #include <string>
@@ -67,20 +66,24 @@ struct Verification {
   uint64_t bytes = 0;
   Stage structure{"structure"}, tokenizer{"tokenizer"}, chat_template{"template"}, tensors{"tensors"}, logits{"logits"},
       generation{"generation"};
+  std::optional<Stage> vision;  ///< Only if the file or its source takes images.
 
   std::string against;  ///< Empty if there was nothing to compare with.
   bool writes_text = true;
   std::vector<TensorError> tensor_errors;
   int64_t positions = 0;
   std::optional<double> perplexity, expected_kl;
-  std::optional<double> stepping_error;  ///< Between logits from a batch and from single tokens.
+  std::optional<double> stepping_error;   ///< Between logits from a batch and from single tokens.
+  std::optional<double> embedding_error;  ///< Between the rows that an image gives in the file and in the source.
   std::optional<Divergence> divergence;
   std::optional<Gate> gate;
   std::optional<int> first_diverging_layer;
   std::vector<Sample> samples;
 
-  std::array<const Stage*, 6> stages() const {
-    return {&structure, &tokenizer, &chat_template, &tensors, &logits, &generation};
+  std::vector<const Stage*> stages() const {
+    std::vector<const Stage*> all = {&structure, &tokenizer, &chat_template, &tensors, &logits, &generation};
+    if (vision) all.push_back(&*vision);
+    return all;
   }
   const Stage* first_failed() const;
   Verdict verdict() const;

@@ -21,6 +21,7 @@
 #include "lib/verify/tensors.h"
 #include "lib/verify/thresholds.h"
 #include "lib/verify/twin.h"
+#include "lib/verify/vision.h"
 #include "quant/codec.h"
 
 namespace lfm {
@@ -95,8 +96,11 @@ class Verifier::Job {
         progress_(verifier.options_.progress),
         source_(verifier.source_ ? &*verifier.source_ : nullptr),
         reference_(verifier.reference_ ? &*verifier.reference_ : nullptr),
-        file_(check_model(location,
-                          {.checksums = true, .values = !source_, .threads = pool_.size(), .progress = progress_})) {}
+        file_(check_model(location, {.checksums = true,
+                                     .values = !source_,
+                                     .threads = pool_.size(),
+                                     .progress = progress_,
+                                     .projector = verifier.options_.projector})) {}
 
   Verification run() {
     const Checkpoint& checkpoint = file_.checkpoint;
@@ -124,6 +128,8 @@ class Verifier::Job {
     result_.logits.summary = result_.generation.summary = "the file cannot be run";
     if (program_ && (reference_ != nullptr || file_.tokenizer)) timed(result_.logits, &Job::logits);
     if (program_ && file_.tokenizer) timed(result_.generation, &Job::generation);
+    if (file_.model && (file_.model->vision || (source_ != nullptr && source_->model.vision)))
+      timed(result_.vision.emplace(Stage{"vision"}), &Job::vision);
     return std::move(result_);
   }
 
@@ -185,6 +191,11 @@ class Verifier::Job {
       stage.ran = record_.has_value();
       stage.summary = record_ ? "checksums compared" : "no source to compare with; looked for NaN and all-zero tensors";
     }
+  }
+
+  void vision() {
+    verify_vision(source_ != nullptr ? source_->model.vision.get() : nullptr, file_.model->vision.get(), pool_,
+                  progress_, result_);
   }
 
   Model arranged_source() const {

@@ -17,6 +17,7 @@ struct VerifyOptions {
   int threads = 0;
   Progress progress;
   Device device = Device::Cpu;
+  std::optional<Location> projector;  ///< The file's mmproj, in place of one that lies beside it.
 };
 
 /// Runs the source once, for any number of files.

@@ -5,6 +5,7 @@
 #include "lib/check/check.h"
 #include "lib/convert/convert.h"
 #include "lib/ledger/ledger.h"
+#include "lib/run/image_encoder.h"
 #include "lib/run/session.h"
 #include "lib/text/chat.h"
 #include "lib/verify/reference.h"
@@ -40,6 +41,12 @@ void use_model(const Files& files, const std::string& file) {
   const Program program = lower(model);
   ThreadPool pool(1);
   Session(program, Precision::Standard, pool).feed(std::vector<TokenId>{0});
+  if (model.vision) {
+    // Damage may leave any valid number of tokens, which would take long.
+    Vision vision = *model.vision;
+    vision.settings.image.min_tokens = 1;
+    ImageEncoder(vision, Precision::Standard, pool).encode(Image::blank("image", {20, 12}));
+  }
   if (files.contains("tokenizer.json")) checked.findings().throw_first_error();
 }
 
@@ -60,6 +67,11 @@ std::vector<Parser> make_parsers() {
   const Checkpoint llama = open_checkpoint(data_path("pytorch/llama"));
   convert(llama, describe_model(llama), {.output = dir / "model.gguf", .recipes = {preset("q8_0")}, .threads = 1});
   const Files mixture = files_in(data_path("run/lfm2_moe")), pickled = files_in(data_path("pytorch/llama"));
+  const Checkpoint sighted = open_checkpoint(data_path("vision/plain"));
+  const TempDir pair;
+  convert(sighted, describe_model(sighted), {.output = pair / "m.gguf", .recipes = {preset("q8_0")}, .threads = 1});
+  const Files with_projector = files_in(pair.path()), with_tower = files_in(data_path("vision/plain"));
+  const auto use_image = [](const std::string& content) { read_image(*memory_source("image", content)); };
   const Model tiny = describe_model(open_checkpoint(data_path("tiny-lfm2")));
   const Vocabulary vocabulary = load_vocabulary(open_checkpoint(data_path("tiny-lfm2")));
   const auto use_imatrix = [=](const std::string& content) { read_imatrix(memory_source("imatrix", content), tiny); };
@@ -70,6 +82,11 @@ std::vector<Parser> make_parsers() {
       by_itself("bundle", data_path("convert/v1-compressed.lfm")),
       in_folder("archive", pickled, "pytorch_model-00001-of-00002.bin"),
       in_folder("sentencepiece", pickled, "tokenizer.json"),
+      in_folder("mmproj", with_projector, "mmproj-m.gguf"),
+      in_folder("vision_config", with_tower, "config.json"),
+      in_folder("processor", with_tower, "processor_config.json"),
+      {"jpeg", read_file(data_path("vision/kinds/turned-6.jpg")), use_image},
+      {"png", read_file(data_path("vision/kinds/turned-3.png")), use_image},
       {"pickle", read_file(data_path("pytorch/nanochat/tokenizer.pkl")),
        [](const std::string& content) {
          use_tokenizer(Tokenizer(vocabulary_from_files(

@@ -111,14 +111,10 @@ TEST_F(Check, ModelsThatOnlyLookLikeChatModels) {
   }
 }
 
-TEST_F(Check, AnUnknownFamilyIsSkippedButItsProjectorIsChecked) {
-  write_file(model / "config.json", R"({"model_type": "lfm2_vl", "projector_use_layernorm": false})");
-  const Tensor weight{"model.multi_modal_projector.linear_1.weight", Type::F32, {1}, nullptr, 0, 4};
-  write_file(model / "model.safetensors", safetensors_header({{weight}}, {}) + "abcd");
+TEST_F(Check, AnUnknownFamilyIsSkipped) {
+  write_file(model / "config.json", R"({"model_type": "llava"})");
   EXPECT_EQ(ids_of(check(model)), Ids());
   EXPECT_FALSE(check(model).config.skipped.empty());
-  set("config.json", "/projector_use_layernorm", true);
-  EXPECT_EQ(ids_of(check(model)), Ids{"projector-layernorm"});
 }
 
 TEST_F(Check, ValuesAndChecksums) {

@@ -5,6 +5,7 @@
 #include "formats/limits.h"
 #include "lib/model/config.h"
 #include "lib/model/family.h"
+#include "lib/model/vision.h"
 
 namespace lfm {
 namespace {
@@ -90,6 +91,7 @@ Family lfm2_family() {
   Family family = common_family();
   family.model_type = family.gguf_architecture = "lfm2";
   family.class_name = "Lfm2ForCausalLM";
+  family.wrappers = {{"lfm2_vl", "Lfm2VlForConditionalGeneration", &lfm2_vision()}};
   family.keys.push_back({&Settings::dense_width, {"block_ff_dim", "intermediate_size"}});
   family.read_config = [](ConfigReader& config, Settings& settings) {
     read_mixers(config, settings);

@@ -1,5 +1,7 @@
 #include "lib/run/cpu/rows.h"
 
+#include <numeric>
+
 #include "lib/run/cpu/matmul.h"
 #include "quant/targets.h"
 
@@ -43,6 +45,38 @@ void rms_norm_kernel(const float* x, const float* gain, float epsilon, int64_t c
   for_lanes(count, [&](auto d, size_t at) LFM_LAMBDA {
     hn::StoreU(hn::Mul(hn::Mul(hn::LoadU(d, x + at), hn::Set(d, scale)), hn::LoadU(d, gain + at)), d, out + at);
   });
+}
+
+void layer_norm_kernel(const float* x, const float* gain, const float* bias, float epsilon, int64_t count, float* out) {
+  const size_t whole = count / kLanes * kLanes;
+  VF sums = hn::Zero(df);
+  for (size_t i = 0; i < whole; i += kLanes) sums = hn::Add(sums, hn::LoadU(df, x + i));
+  const float mean = std::accumulate(x + whole, x + count, sum_of(sums)) / count;
+  for_lanes(count, [&](auto d, size_t i)
+                       LFM_LAMBDA { hn::StoreU(hn::Sub(hn::LoadU(d, x + i), hn::Set(d, mean)), d, out + i); });
+  rms_norm_kernel(out, gain, epsilon, count, out);
+  for_lanes(count, [&](auto d, size_t i)
+                       LFM_LAMBDA { hn::StoreU(hn::Add(hn::LoadU(d, out + i), hn::LoadU(d, bias + i)), d, out + i); });
+}
+
+void tanh_gelu_kernel(const float* x, int64_t count, float* out) {
+  constexpr float kSlope = -1.59576912F;  // (1 + tanh(u)) / 2 is the sigmoid of 2u, and this is -2 sqrt(2 / pi).
+  for_lanes(count, [&](auto d, size_t i) LFM_LAMBDA {
+    const auto value = hn::LoadU(d, x + i);
+    const auto power =
+        hn::Mul(value, hn::MulAdd(hn::Mul(value, value), hn::Set(d, 0.044715F * kSlope), hn::Set(d, kSlope)));
+    // The bound keeps the result's products from being subnormal.
+    hn::StoreU(hn::Div(value, hn::Add(hn::Set(d, 1), bounded_exp(d, hn::Min(power, hn::Set(d, 40.0F))))), d, out + i);
+  });
+}
+
+bool fits_bfloat_kernel(const float* x, int64_t count) {
+  VU all = hn::Zero(du);
+  int64_t i = 0;
+  for (; i + static_cast<int64_t>(kLanes) <= count; i += kLanes)
+    all = hn::Or(all, hn::BitCast(du, hn::LoadU(df, x + i)));
+  for (; i < count; ++i) all = hn::Or(all, hn::BitCast(du, hn::Set(df, x[i])));
+  return hn::AllTrue(du, hn::Eq(hn::ShiftLeft<16>(all), hn::Zero(du)));
 }
 
 void add_scaled_kernel(const float* x, float factor, int64_t count, float* sum) {
@@ -182,6 +216,9 @@ HWY_AFTER_NAMESPACE();
 namespace lfm {
 
 HWY_EXPORT(rms_norm_kernel);
+HWY_EXPORT(layer_norm_kernel);
+HWY_EXPORT(tanh_gelu_kernel);
+HWY_EXPORT(fits_bfloat_kernel);
 HWY_EXPORT(add_scaled_kernel);
 HWY_EXPORT(rotate_kernel);
 HWY_EXPORT(finish_kernel);
@@ -197,6 +234,16 @@ HWY_EXPORT(exponentiate_kernel);
 void cpu::rms_norm(const float* x, const float* gain, float epsilon, int64_t count, float* out) {
   HWY_DYNAMIC_DISPATCH(rms_norm_kernel)(x, gain, epsilon, count, out);
 }
+
+void cpu::layer_norm(const float* x, const float* gain, const float* bias, float epsilon, int64_t count, float* out) {
+  HWY_DYNAMIC_DISPATCH(layer_norm_kernel)(x, gain, bias, epsilon, count, out);
+}
+
+void cpu::tanh_gelu(const float* x, int64_t count, float* out) {
+  HWY_DYNAMIC_DISPATCH(tanh_gelu_kernel)(x, count, out);
+}
+
+bool cpu::fits_bfloat(const float* x, int64_t count) { return HWY_DYNAMIC_DISPATCH(fits_bfloat_kernel)(x, count); }
 
 void cpu::add_scaled(const float* x, float factor, int64_t count, float* sum) {
   HWY_DYNAMIC_DISPATCH(add_scaled_kernel)(x, factor, count, sum);

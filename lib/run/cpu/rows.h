@@ -8,6 +8,15 @@ namespace lfm::cpu {
 /// out = x / sqrt(mean(x²) + epsilon) * gain. `out` may be `x`.
 void rms_norm(const float* x, const float* gain, float epsilon, int64_t count, float* out);
 
+/// out = (x - mean) / sqrt(variance + epsilon) * gain + bias. `out` may be `x`.
+void layer_norm(const float* x, const float* gain, const float* bias, float epsilon, int64_t count, float* out);
+
+/// GELU in its tanh form.
+void tanh_gelu(const float* x, int64_t count, float* out);
+
+/// Whether BF16 holds each value exactly.
+bool fits_bfloat(const float* x, int64_t count);
+
 /// sum += factor * x
 void add_scaled(const float* x, float factor, int64_t count, float* sum);
 

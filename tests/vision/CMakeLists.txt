@@ -1,0 +1,1 @@
+lfm_tests(vision lfm_convert lfm_test_program)
