@@ -221,7 +221,11 @@ void settle_head(Inventory& inventory, const Hints& hints) {
     tied = true;  // transformers' default for them.
   }
   if (embedding == items.end()) {
-    if (inventory.incomplete.empty()) inventory.incomplete = "no token embedding was recognised";
+    const bool is_draft = std::ranges::any_of(
+        items, [](const Item& item) { return item.tensor.name.find("markov_w1") != std::string::npos; });
+    if (inventory.incomplete.empty())
+      inventory.incomplete = is_draft ? "this is a draft, which works with its target's embedding and head"
+                                      : "no token embedding was recognised";
   } else if (head == items.end()) {
     if (hints.gives_embeddings()) return;
     inventory.tied_head = tied.value_or(true);

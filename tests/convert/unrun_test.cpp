@@ -92,6 +92,7 @@ TEST_F(Unrun, VerifyFindsEachLostSettingAndAChangedTensor) {
     expect_status(0, "edit --force" + file + " " + edit);
     expect_says(1, "verify" + file + " --against" + quote(save(encoder(name))), words);
   }
+  expect_says(1, "diff" + quote(save(encoder("embedder"))) + quote(gguf(encoder("mean embedder"))), "pooling_type");
   Draft other = encoder("colbert");
   other.files["1_Dense/model.safetensors"] =
       to_safetensors(make_arrays({{"linear.weight", {32, 64}}}, {{"linear.weight", "other"}}));
@@ -117,6 +118,7 @@ TEST_F(Unrun, LiquidsDraftTakesItsTargetsTokenizerAndHasItsPairsMovedApart) {
   expect_status(0, command + " --target" + quote(target));
   expect_like_llama_cpp(out / "m.gguf", cases("encoders")["draft"]);
   EXPECT_TRUE(load_vocabulary(open_checkpoint(out / "m.gguf")) == load_vocabulary(open_checkpoint(target)));
+  expect_says(0, "inspect" + source, "this is a draft");
   const Json report = Json::parse(expect_status(0, "verify m.gguf --json --quiet --against" + source));
   std::string statuses;
   for (const Json& stage : report["stages"]) statuses += stage["status"].get<std::string>() + " ";

@@ -1,5 +1,6 @@
 // DSpark drafts: Qwen3's layers, fed by a target's hidden states, with a Markov head and a confidence head.
 #include <algorithm>
+#include <nlohmann/json.hpp>
 
 #include "formats/limits.h"
 #include "lib/model/config.h"
@@ -47,6 +48,10 @@ Family dspark_family() {
       {{"markov_head_type", R"("vanilla")"}, {"enable_confidence_head", "true"}, {"attention_bias", "false"}});
   family.inert_keys.emplace_back("num_target_layers");
   family.read_config = read_targets;
+  family.write_config = [](const Settings& settings, Json& config) {
+    config["target_layer_ids"] = settings.target_layers;
+    config.erase("rope_is_neox_style");  // `diff` compares tensors in one order, whatever the files have.
+  };
   return family;
 }
 

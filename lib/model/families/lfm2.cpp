@@ -125,6 +125,10 @@ Family lfm2_encoder_family() {
                       "makes this a bidirectional encoder, which is implemented for the Bidirectional classes only");
     }
   };
+  family.write_config = [](const Settings& settings, Json& config) {
+    write_mixers(settings, config);
+    config.update({{"is_causal", !settings.bidirectional}, {"pooling_type", settings.pooling}});
+  };
   return family;
 }
 
