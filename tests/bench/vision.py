@@ -28,8 +28,8 @@ def printed_by(*command: Any) -> subprocess.CompletedProcess[str]:
 def make(args: argparse.Namespace) -> None:
     from make_vision_cases import picture, write_model
 
-    text: dict[str, Any]
-    text, tower = (dict(zip(KEYS, shape, strict=False)) for shape in SHAPES[args.size])
+    text: dict[str, Any] = dict(zip(KEYS, SHAPES[args.size][0], strict=False))
+    tower = dict(zip(KEYS, SHAPES[args.size][1], strict=True))
     layers = ["full_attention" if i in (2, 5, 8, 10, 12, 14) else "conv" for i in range(16)]
     text |= {"num_hidden_layers": 16, "layer_types": layers, "block_auto_adjust_ff_dim": False}
     wrapper = {"projector_hidden_size": 2048, "projector_use_layernorm": False}

@@ -39,7 +39,7 @@ TEMPLATE = (
     "{{- '<|im_start|>' ~ turn.role ~ '\\n' ~ turn.content ~ '<|im_end|>\\n' -}}{%- endfor -%}"
     "{{- '<|im_start|>assistant\\n' if add_generation_prompt -}}"
 )
-TEXT = {
+TEXT: dict[str, Any] = {
     "vocab_size": 296,
     "hidden_size": 32,
     "intermediate_size": 32,
