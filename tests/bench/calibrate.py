@@ -9,11 +9,11 @@ itself and timed. Further ones share one run.
 import argparse
 import json
 import re
-import subprocess
 import sys
-import time
 from pathlib import Path
 from typing import Any
+
+from timing import cost_of
 
 TEXTS = Path(__file__).parents[2] / "lib/calibrate/text"
 
@@ -42,16 +42,13 @@ class Bench:
     def step(self, name: str, *command: object) -> dict[str, Any]:
         record = self.work / f"{name}.json"
         if not record.exists():
-            started = time.perf_counter()
-            done = subprocess.run(
-                list(map(str, command)), capture_output=True, text=True, errors="replace", check=False
-            )
-            if done.returncode != 0:
-                sys.exit(done.stderr[-2000:])
-            record.write_text(json.dumps({"seconds": time.perf_counter() - started, "output": done.stdout}))
+            printed = record.with_suffix(".out")
+            cost = cost_of(command, stdout=printed)
+            record.write_text(json.dumps(cost._asdict() | {"output": printed.read_text(errors="replace")}))
+            printed.unlink()
         return dict(json.loads(record.read_text()))
 
-    def baseline(self, kind: str) -> float:
+    def baseline(self, kind: str) -> list[float]:
         text, imatrix = self.work / "calibration.txt", self.work / "imatrix.gguf"
         if not text.exists():
             text.write_text(calibration_text(self.args.model))
@@ -63,7 +60,7 @@ class Bench:
             self.step("imatrix", *observer, "-o", imatrix, *self.windows),
             self.step(f"quantize-{kind}", *quantizer, self.work / f"llama-{kind}.gguf", kind, self.args.threads),
         ]
-        return float(sum(step["seconds"] for step in steps))
+        return [step["seconds"] for step in steps]
 
     def calibrate(self, kinds: list[str]) -> dict[str, Any]:
         command = [self.args.binary, "convert", self.args.model, "--calibrate", "--json", "--force"]
@@ -120,9 +117,9 @@ def main() -> None:
         return
     timed = bench.calibrate(kinds[:1])
     survey = json.loads(timed["output"])["calibration"]["survey_seconds"]
-    print(
-        f"{kinds[0]}: {timed['seconds']:.0f} s, of which {survey:.0f} s survey; llama.cpp {theirs[kinds[0]][0]:.0f} s"
-    )
+    steps = " + ".join(f"{seconds:.0f}" for seconds in theirs[kinds[0]][0])
+    peak = f", peak {timed['megabytes']:.0f} MB" if "megabytes" in timed else ""
+    print(f"{kinds[0]}: survey {survey:.0f} s, fit {timed['seconds'] - survey:.0f} s{peak}; llama.cpp {steps} s")
     if kinds[1:]:
         bench.calibrate(kinds[1:])
     print("| Size of | MB | Theirs | Mean KL | Theirs | Ratio | 99% | Theirs |\n|---|--:|--:|--:|--:|--:|--:|--:|")

@@ -9,13 +9,11 @@ the disk. Without --llama, lfmtool is compared with the copy alone.
 
 import argparse
 import os
-import statistics
-import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
-from typing import NamedTuple
+
+from timing import Cost, cost_of, measure
 
 # The converter refuses a tokenizer whose hash it has not seen, as that of a model with random weights.
 CONVERTER = """
@@ -26,29 +24,6 @@ from conversion.base import TextModel
 TextModel.get_vocab_base_pre = lambda self, tokenizer: "lfm2"
 runpy.run_path(llama + "/convert_hf_to_gguf.py", run_name="__main__")
 """
-
-
-class Cost(NamedTuple):
-    seconds: float
-    megabytes: float
-
-
-def measure(command: list[object], output: Path, runs: int = 1) -> Cost:
-    """The median time and the largest resident size, each run starting without `output` or dirty pages."""
-    costs = []
-    for _ in range(runs):
-        output.unlink(missing_ok=True)
-        os.sync()
-        with tempfile.TemporaryFile("w+", errors="replace") as log:
-            start = time.perf_counter()
-            process = subprocess.Popen([str(word) for word in command], stdout=log, stderr=log)
-            _, status, usage = os.wait4(process.pid, 0)
-            costs.append(Cost(time.perf_counter() - start, usage.ru_maxrss * 1024 / 1e6))
-            process.returncode = os.waitstatus_to_exitcode(status)
-            if process.returncode:
-                log.seek(0)
-                sys.exit(f"{command[0]} failed:\n{log.read()[-2000:]}")
-    return Cost(statistics.median(cost.seconds for cost in costs), max(cost.megabytes for cost in costs))
 
 
 def main() -> None:
@@ -65,6 +40,7 @@ def main() -> None:
 
     with tempfile.TemporaryDirectory(dir=args.work) as work:
         out, wide = Path(work) / "out.gguf", Path(work) / "bf16.gguf"
+        cost_of(["cat", *args.model.glob("model*.safetensors")])  # Warms the cache.
         copy = sum(
             measure(["dd", f"if={file}", f"of={out}", "bs=4M", "conv=fsync"], out, args.runs).seconds
             for file in args.model.glob("model*.safetensors")
