@@ -73,6 +73,9 @@ class Bench:
         self.step("logits", *command, "-m", self.base, "-f", self.args.text, "--chunks", self.args.chunks)
         path = self.work / f"{name}.gguf"
         log = self.step(f"judge-{name}", *command, "-m", path, "--kl-divergence")["output"]
+        if "Same top p:" not in log:
+            (self.work / f"judge-{name}.json").unlink()
+            sys.exit("llama-perplexity ended before it printed its summary, as it may on a busy machine. Run again.")
         mean, tail = (float(re.findall(rf"{label} +KLD: +(\S+)", log)[0]) for label in ("Mean", "99.0%"))
         return path.stat().st_size, mean, tail
 

@@ -92,9 +92,16 @@ class Bench:
         # llama-perplexity scores the second half of each window.
         return ["--text", self.args.text, "--context", context, "--skip", context // 2, "--tokens", context * windows]
 
-    def their_kl(self, model: Path, context: int = CONTEXT) -> tuple[float, float]:
+    def divergence_log(self, model: Path) -> str:
+        # On a busy machine llama.cpp may exit before its logging thread has printed the summary.
+        for _ in range(5):
+            if "Same top p:" in (log := self.perplexity(model, CONTEXT, "--kl-divergence")):
+                return log
+        sys.exit(f"llama-perplexity printed no summary:\n{log[-2000:]}")
+
+    def their_kl(self, model: Path) -> tuple[float, float]:
         """The mean and its standard error."""
-        mean, error = re.findall(r"Mean +KLD: +(\S+) ± +(\S+)", self.perplexity(model, context, "--kl-divergence"))[0]
+        mean, error = re.findall(r"Mean +KLD: +(\S+) ± +(\S+)", self.divergence_log(model))[0]
         return float(mean), float(error)
 
     def quality(self) -> bool:
@@ -123,7 +130,7 @@ class Bench:
         base, file = self.convert("bf16"), self.convert("q4_k_m")
         started = time.perf_counter()
         same = self.save_logits(base, 512, 2)
-        self.their_kl(file, 512)
+        self.perplexity(file, 512, "--kl-divergence")
         theirs = time.perf_counter() - started
         report = self.lfmtool("verify", file, "--against", base, *same)
         [ours] = [stage["seconds"] for stage in report["stages"] if stage["name"] == "logits"]
@@ -137,7 +144,7 @@ class Bench:
         agree = True
         print(f"{'type':8}{'our KL':>10}{'theirs':>10}{'our perplexity':>16}{'theirs':>10}")
         for path, report in zip(files, ours, strict=True):
-            log = self.perplexity(path, CONTEXT, "--kl-divergence")
+            log = self.divergence_log(path)
             kl, perplexity = (float(re.findall(rf"Mean +{name} *: +(\S+)", log)[0]) for name in ("KLD", r"PPL\(Q\)"))
             print(f"{path.stem:8}{report['kl_mean']:10.5f}{kl:10.5f}{report['perplexity']:16.3f}{perplexity:10.3f}")
             agree &= abs(report["kl_mean"] - kl) <= KL_TOLERANCE * kl
