@@ -233,10 +233,10 @@ TEST_F(Hub, ExplainsEachRefusal) {
 TEST_F(Hub, GivesUpOnASilentServer) {
   HubSettings settings = hub.settings();
   settings.timeout = std::chrono::milliseconds(20);
-  hub.gather = 3;
+  hub.gather = SIZE_MAX;
   const Location location = locate(hub.url() + "/plain/files/w.bin", settings);
   EXPECT_TRUE(refuses([&] { location.files->open("w.bin")->size(); }, {"no answer for 0.02 s"}));
-  EXPECT_EQ(open().files->open("config.json")->size(), 2);  // Lets the two that wait go.
+  hub.stop_gathering();
 }
 
 TEST_F(Hub, UsesTheLocalCache) {

@@ -57,6 +57,12 @@ class TestHub {
     return {.endpoint = url(), .token = "hf_madeup", .cache = "/nonexistent", .backoff = std::chrono::milliseconds(1)};
   }
 
+  void stop_gathering() {
+    const std::lock_guard lock(mutex_);
+    gather = 0;
+    gathered_.notify_all();
+  }
+
   std::vector<Seen> seen() {
     const std::lock_guard lock(mutex_);
     return seen_;
