@@ -1,9 +1,12 @@
 #include <fmt/format.h>
+#include <unistd.h>
 
 #include <CLI/CLI.hpp>
 #include <algorithm>
+#include <atomic>
 #include <cmath>
 #include <csignal>
+#include <tuple>
 
 #include "formats/error.h"
 #include "lib/support/progress.h"
@@ -22,6 +25,16 @@ std::vector<CommandEntry>& commands() {
 namespace {
 
 constexpr int kCannotBeDone = 2;
+
+/// Weights are run from a mapping, where a failed read is a signal. Outputs are unnamed until whole, so none is harmed.
+void end_on_lost_mapping(int /*signal*/) {
+  constexpr std::string_view kMessage =
+      "error: the model's file shrank or became unreadable while in use. Wait until it is whole, then try again.\n";
+  static std::atomic_flag reported;
+  while (reported.test_and_set()) pause();
+  std::ignore = write(STDERR_FILENO, kMessage.data(), kMessage.size());
+  _exit(kCannotBeDone);
+}
 
 std::string check_not_negative(const std::string& text) {
   const double value = std::strtod(text.c_str(), nullptr);
@@ -110,6 +123,7 @@ int run(int argc, char** argv) {
 int main(int argc, char** argv) {
   using namespace lfm::cli;
   std::signal(SIGXFSZ, SIG_IGN);  // A file size limit then fails the write, which has a message.
+  std::signal(SIGBUS, end_on_lost_mapping);
   try {
     return run(argc, argv);
   } catch (const lfm::Cancelled&) {
