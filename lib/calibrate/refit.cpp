@@ -1,6 +1,7 @@
 #include "lib/calibrate/refit.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "lib/calibrate/metric.h"
 #include "lib/calibrate/moments.h"
@@ -18,6 +19,14 @@ constexpr int64_t kChunkRows = 2048;
 constexpr float kPull = 0.5F;
 /// A tied embedding is also looked up, and there every column's error counts.
 constexpr float kPlainShareOfTied = 1;
+
+/// The nearest levels are a little smaller than the weights. In queries and keys that blurs all attention alike, which
+/// costs more than the larger error that making up for it brings.
+float growth_of(Role role, Type type) {
+  constexpr double kShareMadeUp = 0.6;
+  if ((role != Role::Query && role != Role::Key) || bits_per_value(type) >= 4) return 0;
+  return static_cast<float>(kShareMadeUp * std::pow(usual_loss(type), 2));
+}
 
 std::vector<float> difference(std::vector<float> wanted, std::span<const float> found) {
   cpu::add_scaled(found.data(), -1, std::ssize(wanted), wanted.data());
@@ -157,7 +166,9 @@ class Fitter {
                                              std::move(sums.misses)});
           }
           const Fitting& fitting = fittings.at(expert);
-          const Dense values = read_rows(source, first, count, pool_);
+          Dense values = read_rows(source, first, count, pool_);
+          if (const float growth = growth_of(weight.role, type->second); growth > 0)
+            cpu::add_scaled(values.values.data(), growth, std::ssize(values.values), values.values.data());
           fitting.metric.fit(
               values, {pull_on(values, first, fitting.misses, inputs.misses_inputs), leeway_}, type->second,
               bytes.subspan(bytes_for(type->second, first * columns), bytes_for(type->second, count * columns)), pool_);
