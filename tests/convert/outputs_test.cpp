@@ -4,6 +4,7 @@
 
 #include <cmath>
 #include <csignal>
+#include <set>
 
 #include "lib/convert/importance.h"
 #include "tests/convert/models.h"
@@ -154,6 +155,35 @@ TEST_F(Outputs, AStoppedJobLeavesTheOlderOutputWhole) {
     convert(tiny, name);
     EXPECT_EQ(entries(), before);
   }
+}
+
+TEST_F(Outputs, OldAndNewPartsNeverStandTogether) {
+  options.packaging.split_size = 1'000'000;
+  options.replace = true;
+  convert(tiny, "m.gguf", "q8_0");
+  const std::set<fs::path> parts(fs::directory_iterator(out.path()), {});
+  ASSERT_GT(parts.size(), 2U);
+  // A folder in the second part's place stops the job between two renames.
+  const fs::path second = *std::next(parts.begin());
+  for (const fs::path& part : parts) write_file(part, "old");
+  near_the_end([&] {
+    if (fs::is_regular_file(second)) fs::remove(second);
+    fs::create_directories(second / "inner");
+  });
+  EXPECT_THROW(convert(tiny, "m.gguf", "q8_0"), Error);
+  std::set<bool> ages;
+  for (const fs::path& part : parts) {
+    if (fs::is_regular_file(part)) ages.insert(read_file(part) == "old");
+  }
+  EXPECT_EQ(ages.size(), 1U);
+}
+
+TEST_F(Outputs, AModelThatShrinksWhileItRunsEndsWithAMessage) {
+  convert(tiny, "m.gguf", "q8_0");
+  const Printed ran = run_program(out.path(), "run m.gguf --chat --ignore-eos -n 4 >answer",
+                                  "{ echo Hi; until [ -s answer ]; do sleep 0.01; done; : >m.gguf; echo More; } |");
+  EXPECT_EQ(ran.status, 2);
+  EXPECT_NE(ran.err.find("shrank"), std::string::npos) << ran.err;
 }
 
 TEST_F(Outputs, MemoryDoesNotGrowWithTheModel) {
