@@ -175,6 +175,7 @@ std::vector<Artifact> lay_out(const Checkpoint& source, const Plan& plan, const 
     std::vector<Artifact> files = splits ? split_gguf(artifact, metadata, packaging) : std::vector{artifact};
     if (!plan.projector.empty() && (!packaging.part || packaging.part->index == 1))
       files.push_back(lay_out_projector(source, plan, path));
+    for (Artifact& file : std::span(files).subspan(1)) file.is_companion = true;
     return files;
   }
   artifact.assets = assets_for(source, plan);

@@ -34,6 +34,7 @@ struct Artifact {
   StringMap assets;
   BundleInfo bundle;
   bool compress = false;
+  bool is_companion = false;  ///< A further file of the model before it.
   bool is_projector = false;  ///< The mmproj file of the GGUF before it.
 
   uint64_t tensor_bytes() const;

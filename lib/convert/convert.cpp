@@ -2,6 +2,7 @@
 
 #include <fmt/core.h>
 #include <sys/stat.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <cctype>
@@ -65,6 +66,14 @@ void check_destination(const Artifact& artifact, const Checkpoint& source, bool 
   if (is_folder && fs::is_empty(path)) return;
   if (is_folder) require_model_folder(path);
   if (!replace) throw Error(path, "the output already exists", "Add --force to replace it");
+}
+
+/// Files are renamed one by one. Were the job stopped among them, new and old ones would pass for one model.
+void remove_old_companions(std::span<const Artifact> artifacts) {
+  for (const Artifact& artifact : artifacts) {
+    if (artifact.is_companion && unlink(artifact.path.c_str()) != 0 && errno != ENOENT)
+      throw system_error(artifact.path, "cannot replace the file");
+  }
 }
 
 void check_free_space(std::span<const Artifact> artifacts, int copies) {
@@ -219,6 +228,7 @@ Converted convert(const Checkpoint& source, Model model, const ConvertOptions& o
   if (verifier) result.verifications = verify_outputs(artifacts, sinks, *verifier);
   result.rejected = !std::ranges::all_of(result.verifications, &Verification::passed);
   if (result.rejected) return result;
+  if (options.replace) remove_old_companions(artifacts);
   for (Sink& sink : sinks) result.bytes.push_back(sink.commit(options.replace));
   return result;
 }
