@@ -17,6 +17,8 @@ constexpr int64_t kChunkRows = 2048;
 
 /// How far each matrix is fitted toward the source's outputs, rather than toward its own on the same inputs.
 constexpr float kPull = 0.5F;
+/// The same in a file whose types lose more than `kCoarseLoss`, where the misses stand further above the text's noise.
+constexpr float kCoarsePull = 0.8F, kCoarseLoss = 0.1F;
 /// A tied embedding is also looked up, and there every column's error counts.
 constexpr float kPlainShareOfTied = 1;
 
@@ -181,11 +183,12 @@ class Fitter {
 
   Dense pull_on(const Dense& values, int64_t first_row, const Dense& misses, bool of_inputs) const {
     if (misses.rows == 0) return {};
+    const float share = leeway_ > kCoarseLoss ? kCoarsePull : kPull;
     Dense pull(values.rows, values.columns);
     if (of_inputs) {
-      add_product(pull.view(), values.view(), misses.view().transposed(), {.factor = kPull, .rounded = true}, pool_);
+      add_product(pull.view(), values.view(), misses.view().transposed(), {.factor = share, .rounded = true}, pool_);
     } else {
-      cpu::add_scaled(misses.row(first_row).data(), kPull, std::ssize(pull.values), pull.values.data());
+      cpu::add_scaled(misses.row(first_row).data(), share, std::ssize(pull.values), pull.values.data());
     }
     return pull;
   }
