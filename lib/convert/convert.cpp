@@ -13,6 +13,7 @@
 #include "lib/convert/journal.h"
 #include "lib/convert/stream.h"
 #include "lib/model/forms.h"
+#include "lib/model/projector.h"
 #include "lib/model/source_guard.h"
 #include "lib/support/thread_pool.h"
 #include "lib/verify/resident.h"
@@ -170,6 +171,9 @@ Converted convert(const Checkpoint& source, Model model, const ConvertOptions& o
     check_free_space(artifacts, copies);
   };
   check_outputs(options.calibration ? 2 : 1);
+  if (container_of(options.output) == Container::Gguf) {
+    for (const Recipe& recipe : options.recipes) require_no_stale_projector(model, output_path(options, recipe));
+  }
   const std::optional<Activities> imatrix =
       options.imatrix ? std::optional(read_imatrix(options.imatrix, model)) : std::nullopt;
   if (options.verify && options.packaging.part)

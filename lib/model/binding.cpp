@@ -9,6 +9,7 @@
 #include <unordered_map>
 
 #include "lib/model/gguf_settings.h"
+#include "lib/model/mismatches.h"
 #include "lib/model/views.h"
 
 namespace lfm {
@@ -157,10 +158,7 @@ class Binder {
                    fmt::format("the weights are packed by {}, in a form that lfmtool cannot decode", scheme_),
                    "Start from the model's unquantized weights");
     }
-    for (auto& [key, problem] : problems_) {
-      if (problem.count > 1) problem.finding.cause += fmt::format(" (and {} more like it)", problem.count - 1);
-      findings.all.push_back(problem.finding);
-    }
+    problems_.report(findings);
   }
 
  private:
@@ -168,15 +166,9 @@ class Binder {
     const Tensor* tensor;
     bool claimed;
   };
-  struct Problem {
-    Finding finding;
-    int64_t count = 0;
-  };
 
-  /// Problems with the same id and topic are counted, so that one wrong setting gives one finding.
   void add(const std::string& id, const std::string& topic, std::string cause, std::string fix) {
-    Problem& problem = problems_[id + topic];
-    if (problem.count++ == 0) problem.finding = {id, Severity::Error, model_.where, std::move(cause), std::move(fix)};
+    problems_.add({id, Severity::Error, model_.where, std::move(cause), std::move(fix)}, topic);
   }
 
   std::string name_of(Role role, int layer, int64_t expert = 0) const {
@@ -309,7 +301,7 @@ class Binder {
   std::unordered_map<std::string_view, Stored> stored_;
   std::string scheme_;
   Shape block_;
-  std::map<std::string, Problem> problems_;
+  Mismatches problems_;
 };
 
 }  // namespace

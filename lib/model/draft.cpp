@@ -25,6 +25,7 @@ void borrow_tokenizer(const Checkpoint& target, const Model& draft, Checkpoint& 
   const int64_t last = std::ranges::max(draft.settings.target_layers);
   require(last < model.settings.layer_count, &Settings::layer_count, fmt::format("layer {} is read", last));
 
+  source.weight_files.insert(source.weight_files.end(), target.weight_files.begin(), target.weight_files.end());
   source.asset = [own = std::move(source.asset),
                   files = vocabulary_files(load_vocabulary(target))](const std::string& name) {
     const auto found = files.find(name);

@@ -7,7 +7,8 @@ namespace lfm {
 
 bool lacks_tokenizer(const Checkpoint& source, const Model& model);
 
-/// Gives `source` the tokenizer of `target`. Throws if `draft` is no draft, or does not fit that model.
+/// Gives `source` the tokenizer of `target`, whose files then count among its own. Throws if `draft` is no draft, or
+/// does not fit that model.
 void borrow_tokenizer(const Checkpoint& target, const Model& draft, Checkpoint& source);
 
 }  // namespace lfm

@@ -25,8 +25,8 @@ bool names_a_type(std::string_view word) {
 struct FileName {
   explicit FileName(const std::string& whole) : path(whole) {
     const std::optional<SplitName> split = SplitName::parse(whole);
-    const std::string name =
-        lowercase(split ? fs::path(split->prefix).filename().string() : fs::path(whole).stem().string());
+    stem = split ? fs::path(split->prefix).filename() : fs::path(whole).stem();
+    const std::string name = lowercase(stem);
     for (size_t start = 0, end = 0; start < name.size(); start = end + 1) {
       end = std::min(name.find_first_of("-.", start), name.size());
       const std::string word = name.substr(start, end - start);
@@ -35,10 +35,14 @@ struct FileName {
     }
   }
 
-  std::string path;
+  std::string path, stem;
   std::string model, type;  ///< The words that are left of the name.
   bool is_projector = false;
 };
+
+bool can_see(const Model& model) {
+  return std::ranges::any_of(model.family->wrappers, [](const Wrapper& wrapper) { return wrapper.vision != nullptr; });
+}
 
 /// Another model's tower may fit and would give nonsense, so the names must agree, but for their types.
 std::optional<Location> find_beside(const Checkpoint& checkpoint) {
@@ -57,8 +61,11 @@ std::optional<Location> find_beside(const Checkpoint& checkpoint) {
     }
   }
   const auto fit = [&](const FileName& name) {
+    if (name.stem == projector_path(own.stem)) return 4;
     if (name.model == own.model) return name.type == own.type ? 3 : 2;
-    return (name.model.empty() || name.model == "model-") && models.size() == 1 ? 1 : 0;
+    // Without a type, mmproj-model.gguf is the companion of some model.gguf.
+    const bool is_bare = name.model.empty() || (name.model == "model-" && !name.type.empty());
+    return is_bare && models.size() == 1 ? 1 : 0;
   };
   const auto best = std::ranges::max_element(projectors, {}, fit);
   if (best == projectors.end() || fit(*best) == 0) return std::nullopt;
@@ -71,12 +78,19 @@ fs::path projector_path(const fs::path& model) {
   return fs::path(model).replace_filename("mmproj-" + model.filename().string());
 }
 
+void require_no_stale_projector(const Model& model, const fs::path& output) {
+  std::error_code absent;
+  if (model.vision || !can_see(model) || !fs::exists(projector_path(output), absent)) return;
+  throw Error(projector_path(output), "this would pass for the vision tower of the output, which has none",
+              "Remove it, or choose another name");
+}
+
 void attach_projector(Checkpoint& checkpoint, Model& model, const std::optional<Location>& named, Findings& findings) {
   const std::vector<Wrapper>& wrappers = model.family->wrappers;
-  const bool can_see = std::ranges::any_of(wrappers, [](const Wrapper& wrapper) { return wrapper.vision != nullptr; });
+
   if (named && checkpoint.container != Container::Gguf)
     throw Error("--mmproj", "only a GGUF keeps its vision tower in another file", "Leave the option out");
-  if (checkpoint.container != Container::Gguf || (!named && !can_see)) return;
+  if (checkpoint.container != Container::Gguf || (!named && !can_see(model))) return;
   const std::optional<Location> location = named ? named : find_beside(checkpoint);
   if (!location) return;
   Findings own;

@@ -7,6 +7,7 @@
 #include <map>
 
 #include "lib/model/binding.h"
+#include "lib/model/mismatches.h"
 #include "lib/model/vision_settings.h"
 
 namespace lfm {
@@ -77,22 +78,11 @@ class VisionBinder {
     bind_rest();
   }
 
-  void report(Findings& findings) {
-    for (auto& [id, problem] : problems_) {
-      if (problem.count > 1) problem.finding.cause += fmt::format(" (and {} more like it)", problem.count - 1);
-      findings.all.push_back(problem.finding);
-    }
-  }
+  void report(Findings& findings) { problems_.report(findings); }
 
  private:
-  struct Problem {
-    Finding finding;
-    int64_t count = 0;
-  };
-
   void add(const std::string& id, std::string cause, std::string fix) {
-    Problem& problem = problems_[id];
-    if (problem.count++ == 0) problem.finding = {id, Severity::Error, vision_.where, std::move(cause), std::move(fix)};
+    problems_.add({id, Severity::Error, vision_.where, std::move(cause), std::move(fix)});
   }
 
   std::string key_of(std::string name) const {
@@ -178,7 +168,7 @@ class VisionBinder {
   VisionSettings& settings_;
   bool gguf_;
   std::map<std::string, const Tensor*> unclaimed_;
-  std::map<std::string, Problem> problems_;
+  Mismatches problems_;
 };
 
 /// Each row, which is a matrix of `rows` rows, transposed.

@@ -19,6 +19,10 @@ constexpr const char *kTypeKey = "clip.projector_type", *kEpsilonKey = "clip.vis
                      *kMergeKey = "clip.vision.projector.scale_factor", *kOutputKey = "clip.vision.projection_dim";
 constexpr std::string_view kFilterNames[] = {"", "lanczos", "bilinear", "bicubic"};
 
+constexpr std::string_view kInertTowerKeys[] = {
+    "_name_or_path",     "architectures", "attention_dropout",    "dtype",
+    "initializer_range", "torch_dtype",   "transformers_version", "vision_use_head"};
+
 struct TowerSize {
   int64_t VisionSettings::*field;
   const char *config, *gguf;
@@ -155,6 +159,15 @@ void read_configs(const Checkpoint& checkpoint, Vision& vision, Findings& findin
   // Older configs have the second name.
   vision.image_token_id =
       config.get<int64_t>("image_token_id").value_or(config.get<int64_t>("image_token_index").value_or(396));
+  const Json stated = json.value("vision_config", Json());
+  for (const auto& item : stated.items()) {
+    const std::string& key = item.key();
+    if (config.was_read(tower + key) || item.value().is_null() || std::ranges::count(kInertTowerKeys, key) > 0)
+      continue;
+    findings.add("unknown-key", Severity::Warning, checkpoint.where + "/config.json",
+                 fmt::format("{}{} is not a key of this vision tower and is ignored", tower, key),
+                 "If custom code reads it, the result will differ from that code's");
+  }
   read_feature_layer(checkpoint, config, settings, findings);
   read_processor_files(checkpoint, config, settings.image, findings);
 }

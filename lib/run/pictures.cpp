@@ -39,22 +39,27 @@ int64_t Pictures::token_count() const {
 
 std::string Pictures::marked(const std::string& text) const {
   const std::string_view mark = vision_.family().image_token;
-  if (text.find(mark) != std::string::npos) return text;
+  if (text.find(mark) != std::string::npos) {
+    const std::vector<TokenId> ids = tokenizer_.encode_plain(text);
+    if (const int64_t marks = std::ranges::count(ids, mark_); marks != std::ssize(images_)) throw miscount(marks);
+    return text;
+  }
   std::string marks;
   for (size_t i = 0; i < images_.size(); ++i) marks += mark;
   return marks + text;
 }
 
+Error Pictures::miscount(int64_t marks) const {
+  return {"the prompt", fmt::format("it has {} {} for {} --image", marks, vision_.family().image_token, images_.size()),
+          "Write one for each image, or none to put the images first"};
+}
+
 std::vector<TokenId> Pictures::expand(std::span<const TokenId> prompt) const {
-  if (const int64_t marks = std::ranges::count(prompt, mark_); marks != std::ssize(images_)) {
-    throw Error("the prompt",
-                fmt::format("it has {} {} for {} --image", marks, vision_.family().image_token, images_.size()),
-                "Write one for each image, or none to put the images first");
-  }
+  if (const int64_t marks = std::ranges::count(prompt, mark_); marks < std::ssize(images_)) throw miscount(marks);
   std::vector<TokenId> ids;
   auto image = images_.begin();
   for (const TokenId token : prompt) {
-    if (token == mark_) {
+    if (token == mark_ && image != images_.end()) {
       ids.insert(ids.end(), image->begin(), image->end());
       ++image;
     } else {

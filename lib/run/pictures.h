@@ -19,12 +19,14 @@ class Pictures {
   void add(const EncodedImage& image);
   int64_t token_count() const;
 
-  /// `text` after a mark for each image, unless it has marks of its own.
+  /// `text` after a mark for each image, unless it has marks of its own. Throws if those are too many or too few.
   std::string marked(const std::string& text) const;
-  /// `prompt` with the images, in turn, in place of their marks. Throws unless each has one.
+  /// `prompt` with the images, in turn, in place of the first marks. Later ones are text.
   std::vector<TokenId> expand(std::span<const TokenId> prompt) const;
 
  private:
+  Error miscount(int64_t marks) const;
+
   const Vision& vision_;
   const Tokenizer& tokenizer_;
   Session& session_;

@@ -124,7 +124,7 @@ Pairs match(const Model& source, const Model& file, Stage& stage) {
   // An absent expert bias is one of zeros.
   const auto zeros = [](const Tensor& like) { return constant(like.name, std::vector<float>(like.elements())); };
   for (const Weight& weight : source.weights) {
-    const Tensor* found = weight.role == Role::Head ? &file.head() : file.find(weight.role, weight.layer);
+    const Tensor* found = counterpart_in(file, weight);
     if (found != nullptr || weight.role == Role::ExpertBias) {
       add(weight.tensor, found != nullptr ? *found : zeros(weight.tensor));
     } else {

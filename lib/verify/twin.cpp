@@ -50,7 +50,7 @@ Model arranged_like(Model source, const Model& file, bool as_gguf) {
   if (as_gguf) Findings().attempt("form", [&] { source = in_gguf_form(source); });
   source = with_tiled_heads(with_pairs(std::move(source), file.pairs_adjacent), file.heads_tiled);
   std::erase_if(source.weights, [](const Weight& weight) { return weight.role == Role::RopeDivisors; });
-  if (file.find(Role::Head) != nullptr && source.find(Role::Head) == nullptr)
+  if (file.find(Role::Head) != nullptr && source.find(Role::Head) == nullptr && source.find(Role::Embedding) != nullptr)
     source.weights.insert(source.weights.begin(), Weight{Role::Head, kNoLayer, source.head()});
   // A record that does not fit the source belongs to other shapes, which the tensors' comparison reports.
   Findings().attempt("calibration", [&] { source = with_calibration(source, file.calibration); });
@@ -68,9 +68,14 @@ Model rounded(Model model, const std::function<Type(const Weight&)>& type_of) {
   return model;
 }
 
+const Tensor* counterpart_in(const Model& file, const Weight& weight) {
+  const Tensor* found = file.find(weight.role, weight.layer);
+  return found == nullptr && weight.role == Role::Head ? file.find(Role::Embedding) : found;
+}
+
 Model twin_of(Model source, const Model& file) {
   return rounded(std::move(source), [&](const Weight& weight) {
-    const Tensor* tensor = weight.role == Role::Head ? &file.head() : file.find(weight.role, weight.layer);
+    const Tensor* tensor = counterpart_in(file, weight);
     return tensor != nullptr ? tensor->type : weight.tensor.type;
   });
 }

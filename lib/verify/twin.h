@@ -16,6 +16,9 @@ Model arranged_like(Model source, const Model& file, bool as_gguf);
 /// Views that round each weight as it is read. A weight stays as it is where its rows do not fit the type.
 Model rounded(Model model, const std::function<Type(const Weight&)>& type_of);
 
+/// The tensor of `file` that does the job of a source's `weight`, or null.
+const Tensor* counterpart_in(const Model& file, const Weight& weight);
+
 /// `source`, already arranged, with each weight in the type that `file` gives it.
 Model twin_of(Model source, const Model& file);
 

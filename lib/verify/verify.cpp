@@ -28,6 +28,7 @@ namespace lfm {
 namespace {
 
 constexpr int64_t kGatePositions = 16, kGateStart = 48;
+constexpr const char* kSeesKey = "takes_images";
 constexpr int64_t kSavedWidth = 256, kRecordWidth = 32;
 
 Corpus make_corpus(const Tokenizer& tokenizer, const Model& model, const VerifyOptions& options) {
@@ -128,7 +129,7 @@ class Verifier::Job {
     result_.logits.summary = result_.generation.summary = "the file cannot be run";
     if (program_ && (reference_ != nullptr || file_.tokenizer)) timed(result_.logits, &Job::logits);
     if (program_ && file_.tokenizer) timed(result_.generation, &Job::generation);
-    if (file_.model && (file_.model->vision || (source_ != nullptr && source_->model.vision)))
+    if (file_.model && (file_.model->vision || source_sees()))
       timed(result_.vision.emplace(Stage{"vision"}), &Job::vision);
     return std::move(result_);
   }
@@ -193,9 +194,18 @@ class Verifier::Job {
     }
   }
 
+  bool source_sees() const { return reference_ != nullptr && reference_->profile->contains(kSeesKey); }
+
   void vision() {
-    verify_vision(source_ != nullptr ? source_->model.vision.get() : nullptr, file_.model->vision.get(), pool_,
-                  progress_, result_);
+    const Vision* right = source_ != nullptr ? source_->model.vision.get() : nullptr;
+    verify_vision(right, file_.model->vision.get(), pool_, progress_, result_);
+    // A bundle's own record needs no tower, since its checksums cover it.
+    if (reference_ == nullptr || record_ || right != nullptr || !file_.model->vision) return;
+    Stage& stage = result_.vision.value();
+    stage.ran = false;
+    stage.warnings.emplace_back(
+        source_ != nullptr ? "the file takes images, and the source does not"
+                           : "a saved reference holds no vision tower, so give the source to compare this one");
   }
 
   Model arranged_source() const {
@@ -381,6 +391,7 @@ Verifier::Verifier(const Checkpoint& source, Model model, VerifyOptions options)
   if (source.location.remote) model = resident(std::move(model), options_.progress);
   drop_redundant_head(model);
   (*profile)["settings"] = settings_profile(model, source.container);
+  if (model.vision) (*profile)[kSeesKey] = true;
   reference_ = {source.location.name, profile, model.settings.vocabulary, std::move(corpus)};
   source_.emplace(Source{std::move(model), tokenizer});
 }

@@ -187,7 +187,7 @@ TEST_F(Outputs, AModelThatShrinksWhileItRunsEndsWithAMessage) {
 }
 
 TEST_F(Outputs, MemoryDoesNotGrowWithTheModel) {
-#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
+#ifdef LFM_SANITIZED
   GTEST_SKIP() << "a sanitizer's shadow memory exceeds the limit";
 #endif
   Draft draft("lfm2");

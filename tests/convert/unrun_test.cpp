@@ -115,7 +115,12 @@ TEST_F(Unrun, LiquidsDraftTakesItsTargetsTokenizerAndHasItsPairsMovedApart) {
   const std::filesystem::path target = gguf(Draft("lfm2"));
   expect_says(2, command, "Add --target");
   expect_says(2, command + " --target" + quote(data_path("tiny-lfm2")), "hidden_size gives 256");
+  expect_says(2, "convert" + source + " --force --target" + quote(target) + " -o" + quote(target),
+              "would replace the input");
   expect_status(0, command + " --target" + quote(target));
+  const std::string headed = quote(gguf(Draft("qwen3_moe")));
+  expect_status(1, "verify" + headed + " --against" + source);
+  expect_status(1, "verify m.gguf --against" + headed);
   expect_like_llama_cpp(out / "m.gguf", cases("encoders")["draft"]);
   EXPECT_TRUE(load_vocabulary(open_checkpoint(out / "m.gguf")) == load_vocabulary(open_checkpoint(target)));
   expect_says(0, "inspect" + source, "this is a draft");

@@ -247,6 +247,38 @@ TEST_F(Sighted, OnlyAnMmprojWithAMatchingNameIsTakenUnasked) {
   expect_refusal("run plain --image absent.png -p x", "absent.png");
 }
 
+TEST_F(Sighted, NoOtherModelsTowerIsTakenUp) {
+  const auto logits_of = [&](const std::string& model) {
+    EXPECT_EQ(run("run --image small.png -p x -n 0 --logits out --force " + model).status, 0);
+    return read_file(dir / "out");
+  };
+  ASSERT_EQ(run("convert plain -o model.gguf").status, 0);
+  ASSERT_EQ(run("convert normed -o MODEL.gguf").status, 0);
+  for (const std::string name : {"model.gguf", "MODEL.gguf"})
+    EXPECT_TRUE(logits_of(name) == logits_of(fmt::format("{0} --mmproj mmproj-{0}", name))) << name;
+  expect_refusal(fmt::format("convert '{}' -o model.gguf --force", kTiny.string()), "would pass for the vision tower");
+  fs::rename(dir / "MODEL.gguf", dir / "other.gguf");
+  fs::remove(dir / "model.gguf");
+  expect_refusal("run other.gguf --image small.png -p x", "--mmproj");
+}
+
+TEST_F(Sighted, ALaterTurnMaySpellTheImagesMark) {
+  const Printed printed =
+      run_program(dir.path(), "run plain --image small.png --chat -n 2", "printf 'Hi\\nAn <image> tag\\n' |");
+  EXPECT_EQ(printed.status, 0) << printed.err;
+}
+
+TEST_F(Sighted, ASavedReferenceDoesNotVouchForATower) {
+  ASSERT_EQ(run("convert plain -o m.gguf").status, 0);
+  ASSERT_EQ(run("verify m.gguf --tokens 64 --against plain --save-reference saved").status, 0);
+  for (const char* warning : {"holds no vision tower", "the file does not"}) {
+    const Json stage = json("verify m.gguf --against saved")["stages"][6];
+    EXPECT_EQ(stage["status"], "skipped");
+    EXPECT_NE(stage["warnings"].dump().find(warning), std::string::npos) << stage;
+    fs::remove(dir / "mmproj-m.gguf");
+  }
+}
+
 TEST_F(Sighted, CheckFindsWhatDisagrees) {
   const std::tuple<const char*, const char*, Json, const char*> faults[] = {
       {"plain/config.json", "/projector_use_layernorm", true, "projector-layernorm "},
@@ -256,6 +288,7 @@ TEST_F(Sighted, CheckFindsWhatDisagrees) {
       {"plain/config.json", "/vision_config/num_hidden_layers", 3, "missing-tensor "},
       {"plain/config.json", "/vision_config/hidden_act", "relu", "settings "},
       {"plain/config.json", "/vision_feature_layer", -2, "feature-layer "},
+      {"plain/config.json", "/vision_config/use_rope", true, "unknown-key "},
       {"plain/config.json", "/image_token_id", 5, "image-token "},
       {"plain/processor_config.json", "/image_processor/resample", 0, "settings "},
       {"plain/processor_config.json", "/image_processor/encoder_patch_size", 8, "settings "},
