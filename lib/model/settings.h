@@ -92,8 +92,6 @@ struct Settings {
 
   std::vector<LayerKind> layers;
 
-  bool operator==(const Settings&) const = default;
-
   bool has(Mixer mixer) const;
   bool has(FeedForward feed_forward) const;
   bool has_window() const;

@@ -31,8 +31,6 @@ struct TensorError {
   /// The largest ratio of a block's error to what that block should lose, and its row.
   double worst_block;
   int64_t worst_row;
-  /// Whether each value is the one that rounding the source here gives.
-  bool as_rounded_here;
 };
 
 /// How far a file's next-token distributions lie from the source's. KL is in nats.

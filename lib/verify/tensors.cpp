@@ -3,7 +3,6 @@
 #include <fmt/core.h>
 
 #include <cmath>
-#include <cstring>
 #include <numeric>
 
 #include "lib/check/chunks.h"
@@ -28,7 +27,6 @@ struct Sums {
   double worst_block = 0;
   int64_t worst_row = 0;
   std::optional<int64_t> zeroed_row;
-  bool as_rounded_here = true;
 };
 
 struct Buffers {
@@ -61,7 +59,7 @@ Sums compare_chunk(const Tensor& source, const Tensor& file, const RowChunk& chu
     throw Error(source.source->name(), "tensor " + source.name + " holds NaN or infinity", "Use a sound source");
   if (!Findings().attempt("read", [&] { file.read_floats(chunk.first_row, buffers.file); }) ||
       !std::isfinite(max_magnitude(buffers.file)))
-    return {.error = HUGE_VAL, .as_rounded_here = false};
+    return {.error = HUGE_VAL};
 
   const Type type = encodable_like(file.type);
   const bool rounds = file.type != source.type && type != Type::F32;
@@ -79,7 +77,6 @@ Sums compare_chunk(const Tensor& source, const Tensor& file, const RowChunk& chu
         sum_block(&buffers.source[at], &buffers.file[at], &twin[at], std::min(block, chunk.values - at)));
     sums = {sums.energy + one.energy, sums.error + one.error, sums.expected + one.expected};
   }
-  sums.as_rounded_here = std::memcmp(twin.data(), buffers.file.data(), twin.size() * sizeof(float)) == 0;
   // A block that our encoder happens to fit well may still lose its neighbours' share under another.
   double usual_share = sums.energy > 0 ? sums.expected / sums.energy : 0;
   if (rounds && is_quantized(type) && type != Type::Q8_0)
@@ -178,13 +175,9 @@ std::vector<TensorError> compare_tensors(const Model& source, const Model& file,
     const std::lock_guard lock(mutex);
     Sums& total = totals[chunk.tensor];
     const Sums& worse = sums.worst_block > total.worst_block ? sums : total;
-    total = {total.energy + sums.energy,
-             total.error + sums.error,
-             total.expected + sums.expected,
-             worse.worst_block,
-             worse.worst_row,
-             total.zeroed_row ? total.zeroed_row : sums.zeroed_row,
-             total.as_rounded_here && sums.as_rounded_here};
+    total = {
+        total.energy + sums.energy, total.error + sums.error, total.expected + sums.expected,
+        worse.worst_block,          worse.worst_row,          total.zeroed_row ? total.zeroed_row : sums.zeroed_row};
   });
 
   std::vector<TensorError> errors;
@@ -193,8 +186,7 @@ std::vector<TensorError> compare_tensors(const Model& source, const Model& file,
     const Sums& total = totals[i];
     const double energy = total.energy > 0 ? total.energy : static_cast<double>(pairs.files[i].elements());
     errors.push_back({pairs.files[i].name, pairs.files[i].type, std::sqrt(total.error / energy),
-                      std::sqrt(total.expected / energy), std::sqrt(total.worst_block), total.worst_row,
-                      total.as_rounded_here});
+                      std::sqrt(total.expected / energy), std::sqrt(total.worst_block), total.worst_row});
     judge(errors.back(), total.zeroed_row, leeway, stage);
     largest = std::max(largest, errors.back().error);
   }

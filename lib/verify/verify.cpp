@@ -248,21 +248,10 @@ class Verifier::Job {
             progress_};
   }
 
-  /// Then the twin's pass would only repeat the file's.
-  bool is_own_twin() const {
-    return result_.tensors.ran && result_.tensors.failures.empty() &&
-           std::ranges::all_of(result_.tensor_errors, &TensorError::as_rounded_here) &&
-           arranged_source().settings == file_.model->settings;
-  }
-
   void judge_divergence(const Corpus& corpus, const Pass& pass, const Scorer& scorer, const Divergence& divergence) {
     result_.logits.ran = true;
     result_.divergence = divergence;
     if (divergence.kl_mean <= thresholds::kKlNoise) return;
-    if (source_ != nullptr && is_own_twin()) {
-      result_.expected_kl = divergence.kl_mean;
-      return;
-    }
     std::optional<Pass> twin;
     if (source_ != nullptr) twin.emplace(run_twin(corpus));
     const double expected = twin ? divergence_of(scorer.score(*twin, pool_, progress_)).kl_mean

@@ -197,24 +197,6 @@ TEST(Verify, ARemoteSourceIsHeldInMemoryWithTheSameResult) {
   EXPECT_EQ(verify(remote, file).divergence->kl_mean, kl);
 }
 
-TEST(Verify, AFileThatIsItsOwnYardstickIsRunOnceWithTheSameResult) {
-  const TempDir dir;
-  const fs::path clean = convert_to(kTiny, dir / "clean.gguf", "q4_k_m");
-  bool measured = false;
-  VerifyOptions options = kShort;
-  options.progress = [&](std::string_view stage, auto... /*counts*/) { measured |= stage.starts_with("measuring"); };
-  Verifier verifier = verifier_for(kTiny, options);
-  const Verification own = verify(verifier, clean);
-  EXPECT_FALSE(measured);
-  for (const auto& alter : {each("token_embd_norm.weight", 1.001F, 0), set("lfm2.rope.freq_base", 5e5F)}) {
-    Gguf file(clean);
-    alter(file);
-    measured = false;
-    EXPECT_EQ(verify(verifier, file.save(dir / "other.gguf")).expected_kl.value(), own.expected_kl.value());
-    EXPECT_TRUE(measured);
-  }
-}
-
 TEST(Verify, NamesTheFirstLayerThatDiverges) {
   const TempDir dir;
   Gguf file(convert_to(kTiny, dir / "clean.gguf", "q8_0"));
