@@ -1,7 +1,6 @@
 #include "lib/calibrate/refit.h"
 
 #include <algorithm>
-#include <cmath>
 
 #include "lib/calibrate/metric.h"
 #include "lib/calibrate/moments.h"
@@ -17,18 +16,8 @@ constexpr int64_t kChunkRows = 2048;
 
 /// How far each matrix is fitted toward the source's outputs, rather than toward its own on the same inputs.
 constexpr float kPull = 0.5F;
-/// The same in a file whose types lose more than `kCoarseLoss`, where the misses stand further above the text's noise.
-constexpr float kCoarsePull = 0.8F, kCoarseLoss = 0.1F;
 /// A tied embedding is also looked up, and there every column's error counts.
 constexpr float kPlainShareOfTied = 1;
-
-/// The nearest levels are a little smaller than the weights. In queries and keys that blurs all attention alike, which
-/// costs more than the larger error that making up for it brings.
-float growth_of(Role role, Type type) {
-  constexpr double kShareMadeUp = 0.6;
-  if ((role != Role::Query && role != Role::Key) || bits_per_value(type) >= 4) return 0;
-  return static_cast<float>(kShareMadeUp * std::pow(usual_loss(type), 2));
-}
 
 std::vector<float> difference(std::vector<float> wanted, std::span<const float> found) {
   cpu::add_scaled(found.data(), -1, std::ssize(wanted), wanted.data());
@@ -168,9 +157,7 @@ class Fitter {
                                              std::move(sums.misses)});
           }
           const Fitting& fitting = fittings.at(expert);
-          Dense values = read_rows(source, first, count, pool_);
-          if (const float growth = growth_of(weight.role, type->second); growth > 0)
-            cpu::add_scaled(values.values.data(), growth, std::ssize(values.values), values.values.data());
+          const Dense values = read_rows(source, first, count, pool_);
           fitting.metric.fit(
               values, {pull_on(values, first, fitting.misses, inputs.misses_inputs), leeway_}, type->second,
               bytes.subspan(bytes_for(type->second, first * columns), bytes_for(type->second, count * columns)), pool_);
@@ -183,12 +170,11 @@ class Fitter {
 
   Dense pull_on(const Dense& values, int64_t first_row, const Dense& misses, bool of_inputs) const {
     if (misses.rows == 0) return {};
-    const float share = leeway_ > kCoarseLoss ? kCoarsePull : kPull;
     Dense pull(values.rows, values.columns);
     if (of_inputs) {
-      add_product(pull.view(), values.view(), misses.view().transposed(), {.factor = share, .rounded = true}, pool_);
+      add_product(pull.view(), values.view(), misses.view().transposed(), {.factor = kPull, .rounded = true}, pool_);
     } else {
-      cpu::add_scaled(misses.row(first_row).data(), share, std::ssize(pull.values), pull.values.data());
+      cpu::add_scaled(misses.row(first_row).data(), kPull, std::ssize(pull.values), pull.values.data());
     }
     return pull;
   }

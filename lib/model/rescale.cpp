@@ -136,14 +136,12 @@ Model with_calibration(Model model, const std::string& record) {
   return model;
 }
 
-double usual_loss(Type type) { return 1.6 * std::exp2(-bits_per_value(type)); }
-
 double calibration_leeway(const Model& model, const std::function<Type(const Weight&)>& type_of) {
   double sum = 0, count = 0;
   for (const Weight& weight : model.weights) {
     const Type type = type_of(weight);
     if (!is_quantized(type)) continue;
-    const double loss = usual_loss(type);
+    const double loss = 1.6 * std::exp2(-bits_per_value(type));
     sum += static_cast<double>(weight.tensor.elements()) * loss * loss;
     count += static_cast<double>(weight.tensor.elements());
   }

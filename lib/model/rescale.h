@@ -43,9 +43,6 @@ std::vector<Rescaling> read_calibration(const Model& model, const std::string& r
 /// The model under `record` in place of its own. An empty one gives the original scales. Only views are made.
 Model with_calibration(Model model, const std::string& record);
 
-/// About what rounding to a block type loses, as a share of the weights' size.
-double usual_loss(Type type);
-
 /// How far calibration may move a row on purpose, to make up for other matrices, as a share of its size: about what
 /// rounding loses on average, over the weights that `type_of` gives a block type. `verify` allows for that much.
 double calibration_leeway(const Model& model, const std::function<Type(const Weight&)>& type_of);

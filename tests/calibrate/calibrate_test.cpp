@@ -1,12 +1,10 @@
 // Calibration of whole models, as a user meets it.
-#include <numeric>
 #include <set>
 #include <sstream>
 
 #include "lib/calibrate/text.h"
 #include "lib/model/rescale.h"
 #include "lib/verify/probes.h"
-#include "lib/verify/twin.h"
 #include "lib/verify/verify.h"
 #include "tests/run/cases.h"
 #include "tests/support/program.h"
@@ -105,22 +103,6 @@ TEST_F(Calibrating, HalvesTheDivergenceOfAnLfm2AtTheSameSize) {
     EXPECT_LT(kl_of(ours), 0.5 * kl_of(plain));
   }
   EXPECT_EQ(std::distance(fs::directory_iterator(dir.path()), {}), 4);
-}
-
-TEST_F(Calibrating, QueriesAndKeysOfTwoBitsMakeUpForTheirShrinking) {
-  write_file(dir / "two.ini", "[recipe]\nname = two\ndefault = q2_k\n");
-  calibrate("-o c.gguf --recipe two.ini");
-  const Model file = open_model(dir / "c.gguf"), source = arranged_like(open_model(kTiny), file, true);
-  const auto kept_share = [&](Role role) {
-    const Weight& weight = *std::ranges::find(file.weights, role, &Weight::role);
-    std::vector<float> found(weight.tensor.elements()), right(found.size());
-    weight.tensor.read_floats(0, found);
-    source.find(role, weight.layer)->read_floats(0, right);
-    return std::inner_product(found.begin(), found.end(), right.begin(), 0.0) /
-           std::inner_product(right.begin(), right.end(), right.begin(), 0.0);
-  };
-  EXPECT_LT(kept_share(Role::Value), 0.97);
-  for (const Role role : {Role::Query, Role::Key}) EXPECT_GT(kept_share(role), kept_share(Role::Value) + 0.02);
 }
 
 TEST_F(Calibrating, AMixtureGainsAndReportsItsCoverageEvenWithAnUnusedExpert) {
