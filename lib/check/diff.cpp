@@ -86,6 +86,37 @@ std::vector<TensorPair> match_tensors(const TensorMap& a, const TensorMap& b, Di
   return pairs;
 }
 
+struct Distance {
+  double error = 0, energy = 0, worst = 0;  ///< Two sums of squares, and the largest difference.
+
+  /// Uses up both arrays.
+  void add(std::vector<float>& a, std::vector<float>& b) {
+    if (!std::isfinite(max_magnitude(a))) {
+      for (size_t i = 0; i < a.size(); ++i) {
+        if (std::isnan(a[i]) ? std::isnan(b[i]) : std::isinf(a[i]) && a[i] == b[i]) a[i] = b[i] = 0;
+      }
+    }
+    // Separate sums let the compiler use vectors.
+    constexpr size_t kLanes = 4;
+    for (std::vector<float>* values : {&a, &b}) values->resize((values->size() + kLanes - 1) / kLanes * kLanes);
+    double errors[kLanes] = {}, energies[kLanes] = {}, largest[kLanes] = {};
+    for (size_t i = 0; i < a.size(); i += kLanes) {
+#pragma GCC unroll 4
+      for (size_t lane = 0; lane < kLanes; ++lane) {
+        const double x = a[i + lane], square = (x - b[i + lane]) * (x - b[i + lane]);
+        energies[lane] += x * x;
+        errors[lane] += square;
+        largest[lane] = std::max(largest[lane], square);
+      }
+    }
+    for (size_t lane = 0; lane < kLanes; ++lane) {
+      error += errors[lane];
+      energy += energies[lane];
+      worst = std::max(worst, std::sqrt(largest[lane]));
+    }
+  }
+};
+
 /// Nothing if the two hold the same values.
 std::optional<ValueChange> compare_values(const Tensor& a, const Tensor& b,
                                           const std::function<void(uint64_t)>& advance) {
@@ -95,7 +126,7 @@ std::optional<ValueChange> compare_values(const Tensor& a, const Tensor& b,
   if (!decodable && a.bytes != b.bytes) return ValueChange{a.name, {}, {}};
 
   bool differs = false;
-  double error = 0, energy = 0, worst = 0;
+  Distance distance;
   std::vector<std::byte> bytes_a, bytes_b;
   std::vector<float> values_a, values_b;
   // Whole rows, because a view of a tensor serves nothing less.
@@ -112,17 +143,11 @@ std::optional<ValueChange> compare_values(const Tensor& a, const Tensor& b,
     fetch(a, bytes_a, values_a);
     fetch(b, bytes_b, values_b);
     if (!decodable && bytes_a != bytes_b) differs = true;
-    for (size_t i = 0; i < values_a.size(); ++i) {
-      const double x = values_a[i], y = values_b[i];
-      if (std::isfinite(x)) energy += x * x;
-      if (x == y || (std::isnan(x) && std::isnan(y))) continue;
-      differs = true;
-      error += (x - y) * (x - y);
-      worst = std::max(worst, std::abs(x - y));
-    }
+    distance.add(values_a, values_b);
     advance(bytes_a.size());
   }
-  if (!differs) return std::nullopt;
+  const auto [error, energy, worst] = distance;
+  if (!differs && error == 0) return std::nullopt;
   if (!decodable || !std::isfinite(error)) return ValueChange{a.name, {}, {}};
   return ValueChange{a.name, energy > 0 ? std::optional(std::sqrt(error / energy)) : std::nullopt, worst};
 }

@@ -29,6 +29,10 @@ INPUTS = {
     "lfm-8b": "the same for LFM2-8B-A1B, or a Q4_K_M of it",
     "lfm-8b-cut": "a BF16 checkpoint of that model's first five layers",
     "lfm-24b": "LFM2.5-24B-A2B, of which only the headers and small files are read",
+    "qwen3.5": "a checkpoint with the shapes of Qwen3.5-0.8B",
+    "mamba2": "the same for Mamba2-780M",
+    "lfm3": "the same for LFM3-1.7B",
+    "slc2": "the same for SLC2 d20",
     "smol": "SmolLM2-1.7B-Instruct",
     "smol-wide": "SmolLM2-135M-Instruct, with its rows padded by zeros to multiples of 256",
     "prose": "the prose of Perl's Locale::Maketext::TPJ13",
@@ -107,6 +111,19 @@ class Sections:
         yield self.runs("smol", "q4_k_m", "--prompts --new 0 --repeat 4 --cases start speculation")
         yield self.verification("arithmetic", "smol-wide", "--text", self.given["prose"])
 
+    def families(self) -> Iterator[Measurement]:
+        """benchmarks.md#other-families"""
+        turns = "--new 24 --repeat 1 --rounds 3"
+        for model in ("qwen3.5", "mamba2"):
+            yield self.runs(model, "q4_k_m", turns)
+        for model in ("lfm3", "slc2"):
+            file = self.work / f"{model}.lfm"
+            convert = [self.binary, "convert", self.given[model], "-o", file, "--type", "q4_k_m", "--force", "--quiet"]
+            yield Measurement([convert, self.script("run", file, *turns.split())], scratch=file)
+        options = [self.work / "vision", "--types", "q4_k_m", "--rounds", 2]
+        peer = ["--llama-mtmd-cli", self.programs / "llama-mtmd-cli"]
+        yield Measurement([self.script("vision", "make", *options), self.script("vision", "time", *options, *peer)])
+
     def inspect(self) -> Iterator[Measurement]:
         """benchmarks.md#inspect-check-and-verify"""
         yield Measurement([self.script("inspect_bench")])
@@ -126,7 +143,7 @@ class Sections:
         yield self.verification("kl", "smol-wide", "--text", self.given["prose"])
 
     def commands(self) -> Iterator[Measurement]:
-        """The smaller commands"""
+        """benchmarks.md#the-smaller-commands"""
         peers = ["--llama", self.given["llama"], "--python", sys.executable, "--zstd", "zstd"]
         options = ["--text", self.given["large-text"], "--work", self.work]
         yield Measurement([self.script("commands", self.given["smol"], *peers, *options)])
@@ -134,7 +151,7 @@ class Sections:
 
 SECTIONS: dict[str, Callable[[Sections], Iterator[Measurement]]] = {
     name: getattr(Sections, name)
-    for name in ("convert", "quality", "calibration", "run", "inspect", "verify", "commands")
+    for name in ("convert", "quality", "calibration", "run", "families", "inspect", "verify", "commands")
 }
 
 
