@@ -26,6 +26,7 @@ void Tensor::read_floats(int64_t first_row, std::span<float> out) const {
 }
 
 std::vector<float> Tensor::read_floats() const {
+  require_decodable(*this);  // No file bounds the shape of an unknown type.
   std::vector<float> values(elements());
   read_floats(0, values);
   return values;

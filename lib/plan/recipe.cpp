@@ -160,8 +160,10 @@ Recipe parse_recipe(std::string_view text, const std::string& where) {
   std::vector<options::option> entries;
   try {
     entries = options::parse_config_file(stream, options::options_description(), true).options;
-  } catch (const options::error& error) {
-    throw Error(where, fmt::format("this is not an INI file in UTF-8 ({:.120})", error.what()), fix);
+  } catch (const options::invalid_config_file_syntax& error) {
+    // Its what() never returns for a line that holds one of Boost's own placeholders.
+    throw Error(where, fmt::format("this is not an INI file in UTF-8, as the line '{:.120}' shows", error.tokens()),
+                fix);
   }
   std::vector<Rule> rules;
   for (const options::option& entry : entries) {

@@ -225,5 +225,10 @@ TEST(Output, TwoWritersDoNotShareAPartial) {
   EXPECT_TRUE(fs::exists(partial_path(dir / "a")) && fs::exists(folder.staging()));
 }
 
+TEST(Tensors, AnUnknownTypeIsRefusedBeforeRoomIsMadeForItsValues) {
+  const Tensor huge{"huge", Type::Unknown, {int64_t{1} << 40}, memory_source("file", "")};
+  EXPECT_THROW(huge.read_floats(), Error);
+}
+
 }  // namespace
 }  // namespace lfm

@@ -118,6 +118,7 @@ TEST(Recipes, SlipsAreRefusedByName) {
                                                        {"ffn = q8_0 if layers 5-2", "backwards"},
                                                        {"ffn = q8_0 if first 1/0", "condition"},
                                                        {"ffn q8_0", "INI"},
+                                                       {"a %invalid_line%", "the line 'a %invalid_line%'"},
                                                        {"[other]\nffn = q8_0", "neither"}};
   for (const auto& slip : slips) {
     const std::string text = "[recipe]\ndefault = q4_0\n[types]\n" + slip.first;
