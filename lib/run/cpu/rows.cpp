@@ -18,7 +18,9 @@ namespace lfm::HWY_NAMESPACE {
 /// Highway's `Exp` spends half as long again on those ends.
 template <class D>
 HWY_INLINE hn::Vec<D> bounded_exp(D d, hn::Vec<D> x) {
-  x = hn::IfThenElse(hn::Gt(hn::Abs(x), hn::Set(d, 87.0F)), hn::CopySign(hn::Set(d, 87.0F), x), x);  // Keeps a NaN.
+  // These keep a NaN. One selection of a `CopySign` would too, but gives wrong values with clang 14 on AVX-512.
+  x = hn::IfThenElse(hn::Gt(x, hn::Set(d, 87.0F)), hn::Set(d, 87.0F), x);
+  x = hn::IfThenElse(hn::Lt(x, hn::Set(d, -87.0F)), hn::Set(d, -87.0F), x);
   const auto magic = hn::Set(d, 0x1.8p23F + 127), shifted = hn::MulAdd(x, hn::Set(d, 1.44269504F), magic);
   const auto twos = hn::Sub(shifted, magic);
   const auto rest = hn::MulAdd(twos, hn::Set(d, 2.12194440e-4F), hn::MulAdd(twos, hn::Set(d, -0.693359375F), x));
