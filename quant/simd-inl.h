@@ -80,7 +80,6 @@ HWY_INLINE T load_scalar(const void* from) {
 }
 
 HWY_INLINE float sum_of(VF v) { return hn::GetLane(hn::SumOfLanes(df, v)); }
-HWY_INLINE float max_of(VF v) { return hn::GetLane(hn::MaxOfLanes(df, v)); }
 
 /// a * b + c with one rounding on every target, so that encoders give the same bytes everywhere.
 HWY_INLINE VF fused(VF a, VF b, VF c) {
