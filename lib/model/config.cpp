@@ -338,6 +338,12 @@ void ConfigReader::refuse(std::string_view key, const std::string& problem) cons
   throw Error(where_, std::string(key) + " " + problem, "Compare the config with the model's original one");
 }
 
+void ConfigReader::report_unknown(std::string_view key, std::string_view owner) {
+  findings_.add("unknown-key", Severity::Warning, where_,
+                fmt::format("{} is not a key of {} and is ignored", key, owner),
+                "If custom code reads it, the result will differ from that code's");
+}
+
 void ConfigReader::report_conflict(std::string_view winner, std::string_view loser) {
   findings_.add("conflicting-keys", Severity::Warning, where_,
                 fmt::format("{} and {} disagree, and {} wins, as it does in transformers", winner, loser, winner),
@@ -421,9 +427,7 @@ void read_config(const Json& json, const std::string& where, Purpose purpose, Mo
   for (const auto& item : json.items()) {
     if (config.was_read(item.key()) || is_inert(family, item.key()) || item.value().is_null()) continue;
     findings.attempt("misplaced-key", [&] { refuse_misplaced(config, item.value(), item.key(), model); });
-    findings.add("unknown-key", Severity::Warning, where,
-                 fmt::format("{} is not a key of {} models and is ignored", item.key(), family.model_type),
-                 "If custom code reads it, the result will differ from that code's");
+    config.report_unknown(item.key(), fmt::format("{} models", family.model_type));
   }
 }
 

@@ -27,6 +27,8 @@ class ConfigReader {
 
   /// `problem` continues a sentence that starts with the key.
   [[noreturn]] void refuse(std::string_view key, const std::string& problem) const;
+  /// `owner` says whose key it is not.
+  void report_unknown(std::string_view key, std::string_view owner);
   void report_conflict(std::string_view winner, std::string_view loser);
 
  private:

@@ -164,9 +164,7 @@ void read_configs(const Checkpoint& checkpoint, Vision& vision, Findings& findin
     const std::string& key = item.key();
     if (config.was_read(tower + key) || item.value().is_null() || std::ranges::count(kInertTowerKeys, key) > 0)
       continue;
-    findings.add("unknown-key", Severity::Warning, checkpoint.where + "/config.json",
-                 fmt::format("{}{} is not a key of this vision tower and is ignored", tower, key),
-                 "If custom code reads it, the result will differ from that code's");
+    config.report_unknown(tower + key, "this vision tower");
   }
   read_feature_layer(checkpoint, config, settings, findings);
   read_processor_files(checkpoint, config, settings.image, findings);

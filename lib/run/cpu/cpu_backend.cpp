@@ -155,10 +155,6 @@ class CpuBackend final : public Backend {
     };
   }
 
-  static Multiplier::RowSource rows_of(const float* data, int64_t width) {
-    return [=](int64_t row, float* /*scratch*/) { return data + row * width; };
-  }
-
   void multiply(std::initializer_list<Product> products, const Multiplier::RowSource& source) {
     multiplier_.run(products, source);
   }

@@ -18,6 +18,7 @@ namespace {
 using cpu::Buffer;
 using cpu::KvCache;
 using cpu::Product;
+using cpu::rows_of;
 using RowSource = cpu::Multiplier::RowSource;
 
 /// More rows at a time would push the activations out of the L2 cache.
@@ -53,10 +54,6 @@ template <class Body>
 void for_each_batch(int64_t rows, const Body& body) {
   const int64_t batches = (rows - 1) / kBatchRows + 1;
   for (int64_t i = 0; i < batches; ++i) body(rows * i / batches, rows * (i + 1) / batches - rows * i / batches);
-}
-
-RowSource rows_of(const float* data, int64_t width) {
-  return [=](int64_t row, float* /*scratch*/) { return data + row * width; };
 }
 
 }  // namespace

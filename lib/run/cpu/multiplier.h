@@ -64,4 +64,8 @@ class Multiplier {
   std::vector<int64_t> unit_starts_, task_starts_;
 };
 
+inline Multiplier::RowSource rows_of(const float* data, int64_t width) {
+  return [=](int64_t row, float* /*scratch*/) { return data + row * width; };
+}
+
 }  // namespace lfm::cpu
