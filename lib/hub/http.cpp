@@ -1,8 +1,5 @@
 #include "lib/hub/http.h"
 
-#include "formats/ascii.h"
-
-#include <curl/curl.h>
 #include <fmt/core.h>
 
 #include <algorithm>
@@ -10,6 +7,9 @@
 #include <cstdlib>
 #include <cstring>
 #include <utility>
+
+#include "formats/ascii.h"
+#include "lib/hub/libcurl.h"
 
 namespace lfm {
 namespace {
@@ -26,10 +26,8 @@ void pour(std::string_view& from, MutableBytes& to) {
 }
 
 CURLM* new_multi() {
-  static std::once_flag once;
-  std::call_once(once, [] { curl_global_init(CURL_GLOBAL_DEFAULT); });
-  CURLM* multi = curl_multi_init();
-  curl_multi_setopt(multi, CURLMOPT_MAXCONNECTS, 128L);
+  CURLM* multi = curl().multi_init();
+  curl().multi_setopt(multi, CURLMOPT_MAXCONNECTS, 128L);
   return multi;
 }
 
@@ -76,7 +74,7 @@ struct Exchange::State {
     if (finished) return;
     finished = true;
     // libcurl's fixed phrase, not its detailed message, which may quote a signed URL.
-    if (code != CURLE_OK) failure.cause = curl_easy_strerror(code);
+    if (code != CURLE_OK) failure.cause = curl().easy_strerror(code);
     failure.certificate = code == CURLE_PEER_FAILED_VERIFICATION || code == CURLE_SSL_CACERT_BADFILE;
     changed.notify_one();
   }
@@ -92,8 +90,8 @@ struct Exchange::State {
   }
 
   HttpClient& client;
-  std::unique_ptr<curl_slist, void (*)(curl_slist*)> headers{nullptr, curl_slist_free_all};
-  CURL* easy = curl_easy_init();
+  std::unique_ptr<curl_slist, void (*)(curl_slist*)> headers{nullptr, curl().slist_free_all};
+  CURL* easy = curl().easy_init();
 
   std::mutex mutex;
   std::condition_variable changed;
@@ -112,13 +110,13 @@ HttpClient::HttpClient(HubSettings settings)
 HttpClient::~HttpClient() {
   post([this] { stopping_ = true; });
   thread_.join();
-  curl_multi_cleanup(multi_);
+  curl().multi_cleanup(multi_);
 }
 
 void HttpClient::post(std::function<void()> task) {
   const std::lock_guard lock(mutex_);
   tasks_.push_back(std::move(task));
-  curl_multi_wakeup(multi_);
+  curl().multi_wakeup(multi_);
 }
 
 void HttpClient::run() {
@@ -131,13 +129,13 @@ void HttpClient::run() {
     for (const auto& task : tasks) task();
     if (stopping_) return;
     int count = 0;
-    curl_multi_perform(multi_, &count);
-    while (const CURLMsg* message = curl_multi_info_read(multi_, &count)) {
+    curl().multi_perform(multi_, &count);
+    while (const CURLMsg* message = curl().multi_info_read(multi_, &count)) {
       void* state = nullptr;
-      curl_easy_getinfo(message->easy_handle, CURLINFO_PRIVATE, &state);
+      curl().easy_getinfo(message->easy_handle, CURLINFO_PRIVATE, &state);
       static_cast<Exchange::State*>(state)->finish(message->data.result);
     }
-    curl_multi_poll(multi_, nullptr, 0, 1000, nullptr);
+    curl().multi_poll(multi_, nullptr, 0, 1000, nullptr);
   }
 }
 
@@ -149,28 +147,28 @@ std::string Response::header(const std::string& name) const {
 Exchange::Exchange(HttpClient& client, const Url& url, const std::vector<std::string>& headers)
     : client_(client), state_(std::make_shared<State>(client)) {
   for (const std::string& header : headers) {
-    state_->headers.reset(curl_slist_append(state_->headers.release(), header.c_str()));
+    state_->headers.reset(curl().slist_append(state_->headers.release(), header.c_str()));
   }
   const HubSettings& settings = client.settings();
   CURL* easy = state_->easy;
-  curl_easy_setopt(easy, CURLOPT_URL, url.text.c_str());
-  curl_easy_setopt(easy, CURLOPT_HTTPHEADER, state_->headers.get());
-  curl_easy_setopt(easy, CURLOPT_USERAGENT, "lfmtool");
-  curl_easy_setopt(easy, CURLOPT_NOSIGNAL, 1L);
-  curl_easy_setopt(easy, CURLOPT_SUPPRESS_CONNECT_HEADERS, 1L);
-  curl_easy_setopt(easy, CURLOPT_BUFFERSIZE, 64L << 10);
+  curl().easy_setopt(easy, CURLOPT_URL, url.text.c_str());
+  curl().easy_setopt(easy, CURLOPT_HTTPHEADER, state_->headers.get());
+  curl().easy_setopt(easy, CURLOPT_USERAGENT, "lfmtool");
+  curl().easy_setopt(easy, CURLOPT_NOSIGNAL, 1L);
+  curl().easy_setopt(easy, CURLOPT_SUPPRESS_CONNECT_HEADERS, 1L);
+  curl().easy_setopt(easy, CURLOPT_BUFFERSIZE, 64L << 10);
   // Over TLS the handshake tells whether one connection can carry all requests; without it, waiting costs a round trip.
-  curl_easy_setopt(easy, CURLOPT_PIPEWAIT, url.secure() ? 1L : 0L);
-  if (!settings.ca_file.empty()) curl_easy_setopt(easy, CURLOPT_CAINFO, settings.ca_file.c_str());
-  if (!settings.ca_folder.empty()) curl_easy_setopt(easy, CURLOPT_CAPATH, settings.ca_folder.c_str());
-  curl_easy_setopt(easy, CURLOPT_PRIVATE, state_.get());
-  curl_easy_setopt(easy, CURLOPT_HEADERDATA, state_.get());
-  curl_easy_setopt(easy, CURLOPT_HEADERFUNCTION, &State::on_header);
-  curl_easy_setopt(easy, CURLOPT_WRITEDATA, state_.get());
-  curl_easy_setopt(easy, CURLOPT_WRITEFUNCTION, &State::on_body);
+  curl().easy_setopt(easy, CURLOPT_PIPEWAIT, url.secure() ? 1L : 0L);
+  if (!settings.ca_file.empty()) curl().easy_setopt(easy, CURLOPT_CAINFO, settings.ca_file.c_str());
+  if (!settings.ca_folder.empty()) curl().easy_setopt(easy, CURLOPT_CAPATH, settings.ca_folder.c_str());
+  curl().easy_setopt(easy, CURLOPT_PRIVATE, state_.get());
+  curl().easy_setopt(easy, CURLOPT_HEADERDATA, state_.get());
+  curl().easy_setopt(easy, CURLOPT_HEADERFUNCTION, &State::on_header);
+  curl().easy_setopt(easy, CURLOPT_WRITEDATA, state_.get());
+  curl().easy_setopt(easy, CURLOPT_WRITEFUNCTION, &State::on_body);
 
   ++client.requests_;
-  client.post([state = state_] { curl_multi_add_handle(state->client.multi_, state->easy); });
+  client.post([state = state_] { curl().multi_add_handle(state->client.multi_, state->easy); });
   std::unique_lock lock(state_->mutex);
   state_->await(lock, [this] { return state_->has_headers; });
   if (state_->has_headers) response_ = state_->response;
@@ -178,8 +176,8 @@ Exchange::Exchange(HttpClient& client, const Url& url, const std::vector<std::st
 
 Exchange::~Exchange() {
   client_.post([state = state_] {
-    curl_multi_remove_handle(state->client.multi_, state->easy);
-    curl_easy_cleanup(state->easy);
+    curl().multi_remove_handle(state->client.multi_, state->easy);
+    curl().easy_cleanup(state->easy);
   });
 }
 
@@ -198,7 +196,7 @@ size_t Exchange::read(MutableBytes out) {
 
   state.target = rest;
   if (std::exchange(state.paused, false)) {
-    client_.post([shared = state_] { curl_easy_pause(shared->easy, CURLPAUSE_CONT); });
+    client_.post([shared = state_] { curl().easy_pause(shared->easy, CURLPAUSE_CONT); });
   }
   state.await(lock, [&] { return state.target.empty(); });
   return out.size() - std::exchange(state.target, {}).size();

@@ -1,13 +1,13 @@
 #include "lib/hub/url.h"
 
-#include "formats/ascii.h"
-
-#include <curl/curl.h>
 #include <fmt/core.h>
 
 #include <cctype>
 #include <charconv>
 #include <memory>
+
+#include "formats/ascii.h"
+#include "lib/hub/libcurl.h"
 
 namespace lfm {
 namespace {
@@ -15,7 +15,7 @@ namespace {
 class Parser {
  public:
   bool set(CURLUPart part, const std::string& value) {
-    return curl_url_set(handle_.get(), part, value.c_str(), CURLU_ALLOW_SPACE) == CURLUE_OK;
+    return curl().url_set(handle_.get(), part, value.c_str(), CURLU_ALLOW_SPACE) == CURLUE_OK;
   }
 
   std::optional<Url> url() const {
@@ -34,11 +34,11 @@ class Parser {
 
   std::string get(CURLUPart part) const {
     char* value = nullptr;
-    if (curl_url_get(handle_.get(), part, &value, CURLU_NO_DEFAULT_PORT) != CURLUE_OK) return {};
-    return std::unique_ptr<char, void (*)(void*)>(value, curl_free).get();
+    if (curl().url_get(handle_.get(), part, &value, CURLU_NO_DEFAULT_PORT) != CURLUE_OK) return {};
+    return std::unique_ptr<char, void (*)(void*)>(value, curl().free).get();
   }
 
-  std::unique_ptr<CURLU, void (*)(CURLU*)> handle_{curl_url(), curl_url_cleanup};
+  std::unique_ptr<CURLU, void (*)(CURLU*)> handle_{curl().url(), curl().url_cleanup};
 };
 
 }  // namespace
