@@ -4,9 +4,10 @@
     tests/bench/all.py --dry-run
     tests/bench/all.py --only quality --llama ../llama.cpp --smol ../SmolLM2-1.7B-Instruct --prose TPJ13.txt
 
-Run it on a quiet machine, with a Python that has transformers, torch, gguf and matplotlib. It builds and downloads
-nothing. A measurement whose input is not given is skipped and named, and the exit status is then 1. Calibration's files
-stay in --work, and a later run reuses them and their times.
+Run it on a quiet machine, with a Python that has transformers, torch, gguf and matplotlib. It builds no peer. A model
+that models.py can write is made when it is first needed, unless it is given: all of them take 40 GB. A measurement that
+lacks another input is skipped and named, and the exit status is then 1. Models and calibration's files stay in --work,
+and a later run reuses them and calibration's times.
 """
 
 import argparse
@@ -20,10 +21,7 @@ from pathlib import Path
 
 HERE = Path(__file__).parent
 TINY_MODEL = HERE.parent / "data/tiny-lfm2"
-INPUTS = {
-    "llama": "llama.cpp's source, with a native build in build/",
-    "llama-avx2": "the folder of llama.cpp's shared libraries from a build for AVX2",
-    "ik": "ik_llama.cpp's source, with a native build in build/",
+MADE = {
     "lfm-1.2b": "a BF16 checkpoint with the shapes of LFM2.5-1.2B",
     "lfm-2.6b": "the same for LFM2.5-2.6B",
     "lfm-8b": "the same for LFM2-8B-A1B, or a Q4_K_M of it",
@@ -33,8 +31,13 @@ INPUTS = {
     "mamba2": "the same for Mamba2-780M",
     "lfm3": "the same for LFM3-1.7B",
     "slc2": "the same for SLC2 d20",
-    "smol": "SmolLM2-1.7B-Instruct",
     "smol-wide": "SmolLM2-135M-Instruct, with its rows padded by zeros to multiples of 256",
+}
+INPUTS = MADE | {
+    "llama": "llama.cpp's source, with a native build in build/",
+    "llama-avx2": "the folder of llama.cpp's shared libraries from a build for AVX2",
+    "ik": "ik_llama.cpp's source, with a native build in build/",
+    "smol": "SmolLM2-1.7B-Instruct",
     "prose": "the prose of Perl's Locale::Maketext::TPJ13",
     "folklore": 'the Jargon File\'s "Hacker Folklore", version 4.4.7',
     "large-text": "about 10 MB of varied UTF-8 text",
@@ -56,12 +59,17 @@ def placeholder(name: str) -> str:
     return f"<{name}>"
 
 
+def made_path(name: str, args: argparse.Namespace) -> Path:
+    return args.work / f"{name}-checkpoint"
+
+
 class Sections:
-    """One method for each part of the manual. An input that is not given stands as its placeholder."""
+    """One method for each part of the manual. An input that is neither given nor made stands as its placeholder."""
 
     def __init__(self, args: argparse.Namespace) -> None:
         self.binary, self.work = args.binary, args.work
         self.given = {name: Path(vars(args)[name] or placeholder(name)) for name in INPUTS}
+        self.given |= {name: made_path(name, args) for name in MADE if not vars(args)[name]}
         self.programs = self.given["llama"] / "build/bin"
 
     def script(self, name: str, *words: object) -> Command:
@@ -157,8 +165,12 @@ SECTIONS: dict[str, Callable[[Sections], Iterator[Measurement]]] = {
 
 def take(measurement: Measurement, args: argparse.Namespace) -> bool:
     """Prints each command and, but for a dry run, runs it. Returns whether all went well."""
+    words = {word for command in measurement.commands for word in command}
+    unmade = [name for name in MADE if made_path(name, args) in words and not made_path(name, args).exists()]
+    commands: list[Command] = [[sys.executable, HERE / "models.py", name, made_path(name, args)] for name in unmade]
+    commands += measurement.commands
     settings = [f"{name}={shlex.quote(value)}" for name, value in measurement.environment.items()]
-    lines = [" ".join([*settings, shlex.join(map(str, command))]) for command in measurement.commands]
+    lines = [" ".join([*settings, shlex.join(map(str, command))]) for command in commands]
     missing = [f"--{name}" for name in INPUTS if any(placeholder(name) in line for line in lines)]
     if args.dry_run:
         print(*lines, sep="\n")
@@ -166,9 +178,10 @@ def take(measurement: Measurement, args: argparse.Namespace) -> bool:
     if missing:
         print(f"\nSkipped for want of {', '.join(missing)}: {lines[-1]}", flush=True)
         return False
-    environment = os.environ | measurement.environment | {"TMPDIR": str(args.work.resolve())}
+    places = {"TMPDIR": str(args.work.resolve()), "PYTHONPATH": str(HERE.parent / "oracle")}
+    environment = os.environ | measurement.environment | places
     try:
-        for line, command in zip(lines, measurement.commands, strict=True):
+        for line, command in zip(lines, commands, strict=True):
             print(f"\n$ {line}\n", flush=True)
             if subprocess.run(list(map(str, command)), env=environment, check=False).returncode:
                 return False

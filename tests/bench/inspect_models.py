@@ -68,7 +68,7 @@ def write_hollow(path: Path, header: bytes, data_bytes: int) -> None:
 
 
 def write_shards(folder: Path, shapes: Shapes, config: dict[str, object], count: int) -> None:
-    folder.mkdir()
+    folder.mkdir(exist_ok=True)
     names, weight_map = sorted(shapes), {}
     for shard in range(count):
         file, header, end = f"model-{shard + 1:05}-of-{count:05}.safetensors", {}, 0

@@ -112,8 +112,8 @@ def write_weights(path: Path, shapes: dict[str, list[int]], copies: dict[str, st
     save_file(tensors, path, {"format": "pt"})
 
 
-def write_model(folder: Path, settings: dict[str, Any]) -> dict[str, list[int]]:
-    """Returns the names and shapes that transformers saves."""
+def write_description(folder: Path, settings: dict[str, Any]) -> dict[str, list[int]]:
+    """Writes all but the weights, and returns the names and shapes that transformers saves."""
     folder.mkdir()
     (folder / "config.json").write_text(json.dumps(settings))
     for name in ("tokenizer.json", "chat_template.jinja"):
@@ -124,7 +124,11 @@ def write_model(folder: Path, settings: dict[str, Any]) -> dict[str, list[int]]:
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder))
     state = {name: value for name, value in model.state_dict().items() if name not in model.all_tied_weights_keys}
-    shapes = {name: list(value.shape) for name, value in revert_weight_conversion(model, state).items()}
+    return {name: list(value.shape) for name, value in revert_weight_conversion(model, state).items()}
+
+
+def write_model(folder: Path, settings: dict[str, Any]) -> dict[str, list[int]]:
+    shapes = write_description(folder, settings)
     write_weights(folder / "model.safetensors", shapes, {})
     return shapes
 
