@@ -83,7 +83,7 @@ std::string explain(const Dimension& dimension, const Model& model) {
 class Binder {
  public:
   Binder(const Checkpoint& checkpoint, const Json& config, bool is_wrapped, Model& model)
-      : model_(model), gguf_(checkpoint.container == Container::Gguf), is_wrapped_(is_wrapped) {
+      : model_(model), gguf_(checkpoint.container == Container::Gguf), is_wrapped_(is_wrapped), problems_(model.where) {
     const bool is_bare = model.family->purpose != Purpose::Text;
     if (is_bare) nesting_.prefix = "";
     stored_.reserve(checkpoint.tensors.size());
@@ -117,10 +117,10 @@ class Binder {
       if (has_head) bind(Role::Head, kNoLayer);
     }
     if (!has_head && !model_.settings.tied_head && model_.family->purpose == Purpose::Text) {
-      add("missing-head", "",
-          fmt::format("the head {} is missing, although {}", name_of(Role::Head, kNoLayer),
-                      model_.explain(&Settings::tied_head)),
-          "Save the head too, or set that key to true if the embedding is the head");
+      problems_.add("missing-head",
+                    fmt::format("the head {} is missing, although {}", name_of(Role::Head, kNoLayer),
+                                model_.explain(&Settings::tied_head)),
+                    "Save the head too, or set that key to true if the embedding is the head");
     }
   }
 
@@ -143,9 +143,7 @@ class Binder {
         ++left_out;
         continue;
       }
-      add("unknown-tensor", "",
-          fmt::format("tensor {} has no place in this {} model", tensor.name, model_.family->model_type),
-          "Correct the config, merge any adapter, or remove the tensor if it is not needed");
+      problems_.add_unknown(tensor.name, model_.family->model_type);
     }
     if (left_out > 0) {
       findings.add("left-out", Severity::Warning, model_.where,
@@ -166,10 +164,6 @@ class Binder {
     const Tensor* tensor;
     bool claimed;
   };
-
-  void add(const std::string& id, const std::string& topic, std::string cause, std::string fix) {
-    problems_.add({id, Severity::Error, model_.where, std::move(cause), std::move(fix)}, topic);
-  }
 
   std::string name_of(Role role, int layer, int64_t expert = 0) const {
     if (gguf_) return model_.family->gguf_name(role, layer);
@@ -206,7 +200,7 @@ class Binder {
   std::optional<Tensor> take(const std::string& name, Role role, const std::vector<Dimension>& dimensions) {
     const Tensor* stored = claim(name);
     if (stored == nullptr) {
-      add("missing-tensor", "", "tensor " + name + " is missing", "Download the model again, or correct its config");
+      problems_.add_missing(name);
       return std::nullopt;
     }
     Tensor tensor = *stored;
@@ -227,9 +221,7 @@ class Binder {
       }
       if (scheme_.empty()) return tensor;
     }
-    add("packed-tensor", "",
-        fmt::format("tensor {} has the type {}, which does not hold plain weights", name, lfm::name_of(tensor.type)),
-        "Start from the model's unquantized weights");
+    problems_.add_packed(name, tensor.type);
     return std::nullopt;
   }
 
@@ -242,10 +234,10 @@ class Binder {
     }
     if (wrong == nullptr) return true;
     const std::string reason = explain(*wrong, model_);
-    add("shape-mismatch", reason,
-        fmt::format("tensor {} has the shape {}, not {}, where {}", tensor.name, to_string(tensor.shape),
-                    to_string(expected), reason),
-        "Correct that setting, or use the settings that belong to these weights");
+    problems_.add("shape-mismatch",
+                  fmt::format("tensor {} has the shape {}, not {}, where {}", tensor.name, to_string(tensor.shape),
+                              to_string(expected), reason),
+                  "Correct that setting, or use the settings that belong to these weights", reason);
     return false;
   }
 

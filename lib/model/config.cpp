@@ -15,10 +15,9 @@ namespace {
 using Kind = RopeScaling::Kind;
 constexpr std::string_view kRopeKinds[] = {"default", "linear", "llama3", "yarn"};
 
-/// Going through the shortest decimal keeps 1e-05 from becoming 9.999999747378752e-06.
 template <class T>
 Json tidy(T value) {
-  if constexpr (std::is_same_v<T, float>) return std::stod(fmt::format("{}", value));
+  if constexpr (std::is_same_v<T, float>) return as_written(value);
   return value;
 }
 
@@ -36,51 +35,6 @@ std::vector<ConfigKey> keys_of(const Family& family) {
       keys, [&](const ConfigKey& key) { return std::ranges::count(family.keys, key.field, &ConfigKey::field) > 0; });
   keys.insert(keys.end(), family.keys.begin(), family.keys.end());
   return keys;
-}
-
-bool is_inert(const Family& family, std::string_view key) {
-  static constexpr std::string_view kInert[] = {"dtype",
-                                                "torch_dtype",
-                                                "use_cache",
-                                                "initializer_range",
-                                                "auto_map",
-                                                "quantization_config",
-                                                "id2label",
-                                                "label2id",
-                                                "problem_type",
-                                                "return_dict",
-                                                "chunk_size_feed_forward",
-                                                "router_aux_loss_coef",
-                                                "tokenizer_class",
-                                                "transformers.js_config",
-                                                "keys_to_ignore_at_inference",
-                                                "gradient_checkpointing",
-                                                "attn_implementation",
-                                                "temperature",
-                                                "top_k",
-                                                "top_p",
-                                                "do_sample",
-                                                "max_length",
-                                                "repetition_penalty",
-                                                "model_name"};
-  return std::ranges::count(kInert, key) > 0 || std::ranges::count(family.inert_keys, key) > 0 ||
-         key.starts_with('_') || key.starts_with("output_") || key.starts_with("unsloth") ||
-         key.ends_with("_token_id") || key.ends_with("_version") || key.ends_with("dropout");
-}
-
-template <class T>
-bool holds(const Json& value) {
-  if constexpr (std::is_same_v<T, bool>) {
-    return value.is_boolean();
-  } else if constexpr (std::is_same_v<T, int64_t>) {
-    return value.is_number() && std::abs(value.get<double>()) < 1e15 && std::fmod(value.get<double>(), 1) == 0;
-  } else if constexpr (std::is_same_v<T, double>) {
-    return value.is_number();
-  } else if constexpr (std::is_same_v<T, std::string>) {
-    return value.is_string();
-  } else {
-    return value.is_array() && std::all_of(value.begin(), value.end(), holds<typename T::value_type>);
-  }
 }
 
 /// Reads `name` into `field` of `settings`. False if it is absent.
@@ -208,10 +162,7 @@ void read_rope(ConfigReader& config, Model& model) {
     if (!value || !(*value > 0 && *value < 1e9)) config.refuse(stem + key, "must be a positive number");
     return static_cast<float>(*value);
   };
-  const auto only = [&](const std::string& key, double value) {
-    if (config.get<double>(key).value_or(value) != value)
-      config.refuse(key, fmt::format("is implemented only as {}", value));
-  };
+
   const double outer_share = config.get<double>("partial_rotary_factor").value_or(model.family->default_rotary_share);
   set_rotary_share(config, "partial_rotary_factor",
                    config.get<double>(stem + "partial_rotary_factor").value_or(outer_share), model);
@@ -231,8 +182,8 @@ void read_rope(ConfigReader& config, Model& model) {
     scaling.high_frequency_factor = required("high_freq_factor");
   }
   if (scaling.kind == Kind::Yarn) {
-    only(stem + "beta_fast", 32);
-    only(stem + "beta_slow", 1);
+    config.require_value(stem + "beta_fast", 32);
+    config.require_value(stem + "beta_slow", 1);
   }
   refuse_unread(config, name);
 }
@@ -302,54 +253,6 @@ void refuse_misplaced(const ConfigReader& config, const Json& value, const std::
 
 }  // namespace
 
-const Json* ConfigReader::find(std::string_view key) {
-  read_.emplace(key);
-  const Json* value = &config_;
-  for (size_t start = 0; start <= key.size();) {
-    const size_t end = std::min(key.find('.', start), key.size());
-    const auto found = value->find(std::string(key.substr(start, end - start)));
-    if (found == value->end()) return nullptr;
-    value = &*found;
-    start = end + 1;
-  }
-  return value;
-}
-
-bool ConfigReader::is_null(std::string_view key) {
-  const Json* value = find(key);
-  return value != nullptr && value->is_null();
-}
-
-template <class T>
-std::optional<T> ConfigReader::get(std::string_view key) {
-  const Json* value = find(key);
-  if (value == nullptr || value->is_null()) return std::nullopt;
-  if (!holds<T>(*value)) refuse(key, fmt::format("is {:.60}, a value of the wrong kind", dump_json(*value)));
-  return value->get<T>();
-}
-template std::optional<bool> ConfigReader::get(std::string_view);
-template std::optional<int64_t> ConfigReader::get(std::string_view);
-template std::optional<double> ConfigReader::get(std::string_view);
-template std::optional<std::string> ConfigReader::get(std::string_view);
-template std::optional<std::vector<int64_t>> ConfigReader::get(std::string_view);
-template std::optional<std::vector<std::string>> ConfigReader::get(std::string_view);
-
-void ConfigReader::refuse(std::string_view key, const std::string& problem) const {
-  throw Error(where_, std::string(key) + " " + problem, "Compare the config with the model's original one");
-}
-
-void ConfigReader::report_unknown(std::string_view key, std::string_view owner) {
-  findings_.add("unknown-key", Severity::Warning, where_,
-                fmt::format("{} is not a key of {} and is ignored", key, owner),
-                "If custom code reads it, the result will differ from that code's");
-}
-
-void ConfigReader::report_conflict(std::string_view winner, std::string_view loser) {
-  findings_.add("conflicting-keys", Severity::Warning, where_,
-                fmt::format("{} and {} disagree, and {} wins, as it does in transformers", winner, loser, winner),
-                "Delete the wrong one");
-}
-
 Json language_config(const Json& json, const std::string& where) {
   Findings unused;
   ConfigReader config(json, where, unused);
@@ -418,14 +321,11 @@ void read_config(const Json& json, const std::string& where, Purpose purpose, Mo
   fixed_keys.push_back({"is_encoder_decoder", "false"});
   if (purpose == Purpose::Text) fixed_keys.push_back({"is_causal", "true"});
   for (const FixedKey& fixed : fixed_keys) {
-    findings.attempt("unsupported-setting", [&] {
-      const Json* value = config.find(fixed.name);
-      if (value == nullptr || value->is_null() || dump_json(*value) == fixed.value) return;
-      config.refuse(fixed.name, fmt::format("is {:.60}, and only {} is implemented", dump_json(*value), fixed.value));
-    });
+    findings.attempt("unsupported-setting", [&] { config.require_value(fixed.name, Json::parse(fixed.value)); });
   }
   for (const auto& item : json.items()) {
-    if (config.was_read(item.key()) || is_inert(family, item.key()) || item.value().is_null()) continue;
+    const bool is_inert = is_inert_key(item.key()) || std::ranges::count(family.inert_keys, item.key()) > 0;
+    if (config.was_read(item.key()) || is_inert || item.value().is_null()) continue;
     findings.attempt("misplaced-key", [&] { refuse_misplaced(config, item.value(), item.key(), model); });
     config.report_unknown(item.key(), fmt::format("{} models", family.model_type));
   }

@@ -8,7 +8,7 @@
 #include <cmath>
 #include <nlohmann/json.hpp>
 
-#include "lib/model/config.h"
+#include "lib/model/config_reader.h"
 
 namespace lfm {
 namespace {

@@ -1,11 +1,9 @@
 #include "lib/model/sampling.h"
 
-#include <fmt/core.h>
-
 #include <cmath>
 #include <nlohmann/json.hpp>
 
-#include "lib/model/config.h"
+#include "lib/model/config_reader.h"
 
 namespace lfm {
 namespace {
@@ -24,17 +22,15 @@ constexpr Key kKeys[] = {
 }  // namespace
 
 SamplingDefaults load_sampling(const Checkpoint& checkpoint) {
-  const std::string where = checkpoint.where + "/generation_config.json";
-  const Json json = parse_json_object(checkpoint.asset("generation_config.json").value_or("{}"), where);
+  const Json json = json_asset(checkpoint, "generation_config.json");
   Findings unused;
-  ConfigReader config(json, where, unused);
+  ConfigReader config(json, checkpoint.where + "/generation_config.json", unused);
   SamplingDefaults sampling;
   for (const Key& key : kKeys) {
     const auto value =
         checkpoint.container == Container::Gguf ? checkpoint.metadata.real(key.gguf) : config.get<double>(key.config);
     // Through float32's shortest decimal, so that both containers give the same number.
-    if (value && *value >= 0 && *value < 1e9)
-      sampling.*key.field = std::stod(fmt::format("{}", static_cast<float>(*value)));
+    if (value && *value >= 0 && *value < 1e9) sampling.*key.field = as_written(static_cast<float>(*value));
   }
   if (const std::optional<bool> samples = config.get<bool>("do_sample")) {
     sampling.temperature = *samples ? sampling.temperature.value_or(1) : 0;

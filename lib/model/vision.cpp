@@ -55,7 +55,10 @@ Shape kernel_shape(const VisionSettings& settings) {
 class VisionBinder {
  public:
   VisionBinder(const Checkpoint& checkpoint, Vision& vision)
-      : vision_(vision), settings_(vision.settings), gguf_(checkpoint.container == Container::Gguf) {
+      : vision_(vision),
+        settings_(vision.settings),
+        gguf_(checkpoint.container == Container::Gguf),
+        problems_(vision.where) {
     for (const Tensor& tensor : checkpoint.tensors) {
       if (gguf_ || is_beside_language_model(tensor.name)) unclaimed_.emplace(key_of(tensor.name), &tensor);
     }
@@ -81,10 +84,6 @@ class VisionBinder {
   void report(Findings& findings) { problems_.report(findings); }
 
  private:
-  void add(const std::string& id, std::string cause, std::string fix) {
-    problems_.add({id, Severity::Error, vision_.where, std::move(cause), std::move(fix)});
-  }
-
   std::string key_of(std::string name) const {
     const std::string_view level = vision_.family().optional_level;
     const size_t at = name.find(level);
@@ -106,10 +105,10 @@ class VisionBinder {
   void check_projector_norm() {
     const bool stored = peek(ProjectorNorm) != nullptr;
     if (stored == settings_.projector_norm || peek(ProjectorUp) == nullptr) return;
-    add("projector-layernorm",
-        fmt::format("projector_use_layernorm is {}, but the projector's layer_norm weights are {}",
-                    stored ? "false" : "true or absent", stored ? "there" : "missing"),
-        fmt::format("Set it to {} in config.json", stored));
+    problems_.add("projector-layernorm",
+                  fmt::format("projector_use_layernorm is {}, but the projector's layer_norm weights are {}",
+                              stored ? "false" : "true or absent", stored ? "there" : "missing"),
+                  fmt::format("Set it to {} in config.json", stored));
     settings_.projector_norm = stored;
   }
 
@@ -122,15 +121,14 @@ class VisionBinder {
   void take(VisionPart part, int layer, bool is_bias, const Shape& shape) {
     const std::string name = name_of(vision_.family(), part, layer, is_bias, gguf_);
     const auto found = unclaimed_.extract(key_of(name));
-    if (found.empty())
-      return add("missing-tensor", "tensor " + name + " is missing", "Download the model again, or correct its config");
+    if (found.empty()) return problems_.add_missing(name);
     Tensor tensor = *found.mapped();
     const Shape expected = gguf_ && part == Patches && !is_bias ? kernel_shape(settings_) : shape;
     if (tensor.shape != expected) {
-      return add("shape-mismatch",
-                 fmt::format("tensor {} has the shape {}, where the settings give {}", tensor.name,
-                             to_string(tensor.shape), to_string(expected)),
-                 "Use the vision tower's and the projector's settings that belong to these weights");
+      return problems_.add("shape-mismatch",
+                           fmt::format("tensor {} has the shape {}, where the settings give {}", tensor.name,
+                                       to_string(tensor.shape), to_string(expected)),
+                           "Use the vision tower's and the projector's settings that belong to these weights");
     }
     tensor.shape = shape;
     keep({part, layer, is_bias, std::move(tensor)});
@@ -139,10 +137,7 @@ class VisionBinder {
   void keep(VisionWeight weight) {
     if (is_plain_float(weight.stored) || is_quantized(weight.stored))
       return vision_.weights.push_back(std::move(weight));
-    add("packed-tensor",
-        fmt::format("tensor {} has the type {}, which does not hold plain weights", weight.tensor.name,
-                    lfm::name_of(weight.stored)),
-        "Start from the model's unquantized weights");
+    problems_.add_packed(weight.tensor.name, weight.stored);
   }
 
   void bind_rest() {
@@ -157,9 +152,7 @@ class VisionBinder {
       if (key.starts_with(prefix) && tensor->elements() > 0) {
         keep({Unused, kNoLayer, false, *tensor});
       } else {
-        add("unknown-tensor",
-            fmt::format("tensor {} has no place in this {} model", tensor->name, vision_.wrapper->model_type),
-            "Correct the config, merge any adapter, or remove the tensor if it is not needed");
+        problems_.add_unknown(tensor->name, vision_.wrapper->model_type);
       }
     }
   }

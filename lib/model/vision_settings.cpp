@@ -7,7 +7,7 @@
 #include <nlohmann/json.hpp>
 
 #include "formats/limits.h"
-#include "lib/model/config.h"
+#include "lib/model/config_reader.h"
 
 namespace lfm {
 namespace {
@@ -18,10 +18,6 @@ constexpr const char *kTypeKey = "clip.projector_type", *kEpsilonKey = "clip.vis
                      *kFilterKey = "clip.vision.image_resize_algo", *kPatchKey = "clip.vision.patch_size",
                      *kMergeKey = "clip.vision.projector.scale_factor", *kOutputKey = "clip.vision.projection_dim";
 constexpr std::string_view kFilterNames[] = {"", "lanczos", "bilinear", "bicubic"};
-
-constexpr std::string_view kInertTowerKeys[] = {
-    "_name_or_path",     "architectures", "attention_dropout",    "dtype",
-    "initializer_range", "torch_dtype",   "transformers_version", "vision_use_head"};
 
 struct TowerSize {
   int64_t VisionSettings::*field;
@@ -53,11 +49,6 @@ constexpr std::pair<Colour ImageSettings::*, const char*> kColours[] = {{&ImageS
 void read_size(ConfigReader& config, const std::string& key, int64_t most, int64_t& value) {
   value = config.get<int64_t>(key).value_or(value);
   if (value < 1 || value > most) config.refuse(key, fmt::format("is {}, but it must be from 1 to {}", value, most));
-}
-
-void require_value(ConfigReader& config, const std::string& key, const Json& only) {
-  if (const Json* value = config.find(key); value != nullptr && !value->is_null() && *value != only)
-    config.refuse(key, fmt::format("is {:.60}, and only {} is implemented", dump_json(*value), dump_json(only)));
 }
 
 /// Reads the keys of an image processor. The patch's and the token's sizes are already the tower's.
@@ -92,7 +83,7 @@ void read_processor(ConfigReader& config, ImageSettings& image) {
     image.*field = list.get<Colour>();
   }
   if (std::ranges::min(image.deviation) <= 0) config.refuse("image_std", "is not above zero");
-  for (const char* key : {"do_rescale", "do_normalize"}) require_value(config, key, true);
+  for (const char* key : {"do_rescale", "do_normalize"}) config.require_value(key, true);
   if (!(std::abs(config.get<double>("rescale_factor").value_or(1.0 / 255) * 255 - 1) < 1e-5))
     config.refuse("rescale_factor", "is not 1/255, and only that is implemented");
 }
@@ -143,10 +134,10 @@ void read_configs(const Checkpoint& checkpoint, Vision& vision, Findings& findin
   ConfigReader config(json, checkpoint.where + "/config.json", findings);
   VisionSettings& settings = vision.settings;
   const std::string tower = "vision_config.";
-  require_value(config, tower + "model_type", vision.family().tower_type);
-  require_value(config, tower + "hidden_act", "gelu_pytorch_tanh");
-  require_value(config, tower + "num_channels", Image::kChannels);
-  require_value(config, "projector_hidden_act", "gelu");
+  config.require_value(tower + "model_type", vision.family().tower_type);
+  config.require_value(tower + "hidden_act", "gelu_pytorch_tanh");
+  config.require_value(tower + "num_channels", Image::kChannels);
+  config.require_value("projector_hidden_act", "gelu");
   for (const TowerSize& size : kTowerSizes) read_size(config, tower + size.config, size.most, settings.*size.field);
   read_size(config, tower + "num_patches", limits::kCropPatches, settings.positions);
   read_size(config, tower + "patch_size", limits::kPatchSide, settings.image.patch);
@@ -162,9 +153,9 @@ void read_configs(const Checkpoint& checkpoint, Vision& vision, Findings& findin
   const Json stated = json.value("vision_config", Json());
   for (const auto& item : stated.items()) {
     const std::string& key = item.key();
-    if (config.was_read(tower + key) || item.value().is_null() || std::ranges::count(kInertTowerKeys, key) > 0)
-      continue;
-    config.report_unknown(tower + key, "this vision tower");
+    const bool is_inert = is_inert_key(key) || key == "architectures" || key == "vision_use_head";
+    if (!config.was_read(tower + key) && !is_inert && !item.value().is_null())
+      config.report_unknown(tower + key, "this vision tower");
   }
   read_feature_layer(checkpoint, config, settings, findings);
   read_processor_files(checkpoint, config, settings.image, findings);
@@ -215,9 +206,6 @@ void read_keys(const Checkpoint& checkpoint, Vision& vision, Findings& findings)
     if (!processor.contains(item.key())) vision.unstated.push_back(item.key());
   }
 }
-
-/// The shortest decimal that gives this float.
-double as_written(float value) { return std::stod(fmt::format("{}", value)); }
 
 }  // namespace
 

@@ -7,7 +7,7 @@
 #include "formats/pickle.h"
 #include "lib/text/bpe.h"
 #include "lib/text/ranks.h"
-#include "lib/text/tokenizer_json.h"
+#include "lib/text/token_table.h"
 
 namespace lfm {
 namespace {

@@ -11,14 +11,4 @@ namespace lfm {
 /// Fills what that file decides: tokens, merges, splitting, and the BOS and EOS that the post-processor adds.
 Vocabulary parse_tokenizer_json(std::string_view text, const std::string& where);
 
-/// Refuses an id that holds another token. Ids that are skipped stay without a name until `name_placeholders`.
-void place_token(Vocabulary& vocabulary, int64_t id, std::string_view text, TokenType type);
-void name_placeholders(Vocabulary& vocabulary, size_t from);
-
-/// Puts an added token at `id`, with placeholders for any ids skipped. Refuses an id that holds another token.
-void add_token(Vocabulary& vocabulary, int64_t id, std::string_view text, bool special, const AddedTokenRules& rules);
-
-/// The name of an id that has no token.
-std::string placeholder_token(int64_t id);
-
 }  // namespace lfm

@@ -7,6 +7,7 @@
 #include "formats/error.h"
 #include "formats/json.h"
 #include "lib/text/tiktoken.h"
+#include "lib/text/token_table.h"
 #include "lib/text/tokenizer_json.h"
 #include "lib/text/unicode.h"
 #include "lib/text/vocabulary.h"

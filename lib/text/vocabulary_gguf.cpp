@@ -10,8 +10,8 @@
 #include "lib/text/ranks.h"
 #include "lib/text/sentence_piece.h"
 #include "lib/text/splitter.h"
+#include "lib/text/token_table.h"
 #include "lib/text/tokenizer.h"
-#include "lib/text/tokenizer_json.h"
 
 namespace lfm {
 namespace {
