@@ -88,12 +88,15 @@ Bpe::Bpe(const Vocabulary& vocabulary)
 }
 
 void Bpe::find_bytes() {
+  const auto unknown = std::ranges::find(vocabulary_.types, TokenType::kUnknown);
   std::string text;
   for (int byte = 0; byte < 256; ++byte) {
     const std::string alone(1, static_cast<char>(byte));
     if (!vocabulary_.is_sentence_piece()) {
       spell_bytes(alone, text);
       byte_ids_[byte] = find(text);
+      if (byte_ids_[byte] == kNone && unknown != vocabulary_.types.end())
+        byte_ids_[byte] = static_cast<TokenId>(unknown - vocabulary_.types.begin());
       continue;
     }
     text = fmt::format("<0x{:02X}>", byte);
@@ -152,7 +155,7 @@ void Bpe::spell_out(std::string_view piece, std::vector<Scratch::Symbol>& symbol
   symbols.clear();
   const auto push = [&](TokenId id) {
     const auto at = static_cast<int32_t>(symbols.size());
-    // Like `tokenizers`, drop a byte that has no token. SmolLM2 lacks a few control characters.
+    // Like `tokenizers`, drop a byte for which there is no token at all. SmolLM2 lacks a few control characters.
     if (id != kNone) symbols.push_back({id, at - 1, at + 1});
     return id != kNone;
   };

@@ -8,6 +8,7 @@
 #include "formats/error.h"
 #include "formats/json.h"
 #include "formats/limits.h"
+#include "lib/text/bpe.h"
 #include "lib/text/sentence_piece.h"
 #include "lib/text/splitter.h"
 #include "lib/text/token_table.h"
@@ -165,6 +166,29 @@ void mark_fallback_tokens(std::string_view unknown, Vocabulary& vocabulary) {
   }
 }
 
+/// A byte-level vocabulary that was trained without the whole alphabet gives its unknown token for the other bytes.
+void mark_unknown_token(Element model, Vocabulary& vocabulary) {
+  const std::string_view unknown = text_of(model, "unk_token");
+  if (unknown.empty()) return;
+  const auto id_of = [&](std::string_view token) {
+    return std::ranges::find(vocabulary.tokens, token) - vocabulary.tokens.begin();
+  };
+  bool lacks_a_byte = false;
+  std::string letter;
+  for (int byte = 0; byte <= 0xF4 && !lacks_a_byte; ++byte) {
+    if (byte == 0xC0 || byte == 0xC1) continue;  // These, and those above 0xF4, are in no UTF-8 text.
+    spell_bytes(std::string(1, static_cast<char>(byte)), letter);
+    lacks_a_byte = id_of(letter) == std::ssize(vocabulary.tokens);
+  }
+  if (!lacks_a_byte) return;
+  if (flag(model, "fuse_unk")) unsupported(vocabulary, "fuse_unk in a vocabulary that lacks some bytes");
+  const auto id = static_cast<TokenId>(id_of(unknown));
+  if (id == std::ssize(vocabulary.tokens) || !is_added(vocabulary.types[id]))
+    unsupported(vocabulary, "an unk_token that is no added token, in a vocabulary that lacks some bytes,");
+  vocabulary.types[id] = TokenType::kUnknown;
+  vocabulary.unk = id;
+}
+
 void read_post_processor(Element root, Vocabulary& vocabulary) {
   for (const Element step : steps_of(root, "post_processor", "processors")) {
     const std::string_view type = text_of(step, "type");
@@ -231,7 +255,11 @@ Vocabulary parse_tokenizer_json(std::string_view text, const std::string& where)
             {flag(token, "lstrip"), flag(token, "rstrip"), flag(token, "single_word"), flag(token, "normalized")});
       }
     }
-    if (vocabulary.is_sentence_piece()) mark_fallback_tokens(text_of(model, "unk_token"), vocabulary);
+    if (vocabulary.is_sentence_piece()) {
+      mark_fallback_tokens(text_of(model, "unk_token"), vocabulary);
+    } else {
+      mark_unknown_token(model, vocabulary);
+    }
     section = "post_processor";
     read_post_processor(root, vocabulary);
   } catch (const simdjson::simdjson_error& error) {

@@ -1,4 +1,5 @@
 // Writes a vocabulary as the files that transformers loads.
+#include <algorithm>
 #include <nlohmann/json.hpp>
 
 #include "formats/json.h"
@@ -91,6 +92,9 @@ Json tokenizer_json(const Vocabulary& vocabulary) {
   if (vocabulary.is_sentence_piece()) {
     model.update({{"byte_fallback", true}, {"fuse_unk", true}});
     if (vocabulary.unk) model["unk_token"] = vocabulary.tokens.at(*vocabulary.unk);
+  } else if (const auto unknown = std::ranges::find(vocabulary.types, TokenType::kUnknown);
+             unknown != vocabulary.types.end()) {
+    model["unk_token"] = vocabulary.tokens[unknown - vocabulary.types.begin()];
   }
   model["vocab"] = std::move(tokens);
   model["merges"] = vocabulary.merges;

@@ -95,6 +95,23 @@ TEST(Tokenizer, DecodesWhatItEncodes) {
   EXPECT_FALSE(tokenizer.is_stop(3) || tokenizer.is_control(4) || tokenizer.is_control(5000));
 }
 
+TEST(Tokenizer, GivesTheUnknownTokenForAByteThatItLacks) {
+  const auto with = [](const Json& patch) {
+    Json tokenizer = Json::parse(R"({"added_tokens": [{"id": 0, "content": "[UNK]", "special": true}],
+        "pre_tokenizer": {"type": "ByteLevel", "add_prefix_space": false},
+        "model": {"type": "BPE", "unk_token": "[UNK]", "vocab": {"[UNK]": 0, "a": 1, "b": 2, "ab": 3},
+                  "merges": ["a b"]}})");
+    tokenizer.merge_patch(patch);
+    return load({{"tokenizer.json", tokenizer.dump()}});
+  };
+  const Vocabulary direct = with(Json::object());
+  for (const Vocabulary& each : {direct, load(vocabulary_files(direct)), vocabulary_from_gguf(to_gguf(direct))})
+    EXPECT_EQ(Tokenizer(each).encode("abéa b"), (Ids{3, 0, 0, 1, 0, 2}));
+  EXPECT_EQ(Tokenizer(with({{"model", {{"unk_token", nullptr}}}})).encode("a b"), (Ids{1, 2}));
+  EXPECT_TRUE(refuses([&] { with({{"model", {{"fuse_unk", true}}}}); }, {"fuse_unk", "not supported"}));
+  EXPECT_TRUE(refuses([&] { with({{"added_tokens", nullptr}}); }, {"unk_token", "not supported"}));
+}
+
 TEST(Tokenizer, RefusesTextThatIsNotUtf8) {
   const Tokenizer tokenizer(load(tiny_files()));
   for (const char* text : {"caf\xE9 au lait", "abc\xE6\x9D", "abc\xED\xA0\x80", "abc\xC0\x80"}) {
