@@ -95,7 +95,9 @@ void add_rules(const std::string& selectors, const std::string& value, std::vect
     rule.conditions.push_back(parse_condition({start + 1, end}));
     start = end;
   }
-  for (const std::string& selector : split(selectors, ',')) {
+  const Words names = split(selectors, ',');
+  if (names.empty()) throw BadLine("the rule has no selector");
+  for (const std::string& selector : names) {
     rule.selector = selector;
     rules.push_back(rule);
   }
@@ -118,8 +120,8 @@ void set_option(const std::string& key, const std::string& value, Recipe& recipe
       throw BadLine(value + " is not a preset");
     }
     recipe.rules = base.rules;
-    recipe.own_head = recipe.own_head || base.own_head;
-    if (!recipe.file_type) recipe.file_type = base.file_type;
+    recipe.own_head = base.own_head;
+    recipe.file_type = base.file_type;
   } else {
     throw BadLine("[recipe] takes name, file_type, own_head (true or false), and one base or default");
   }
@@ -165,6 +167,9 @@ Recipe parse_recipe(std::string_view text, const std::string& where) {
     throw Error(where, fmt::format("this is not an INI file in UTF-8, as the line '{:.120}' shows", error.tokens()),
                 fix);
   }
+  // The other options win over the base's, wherever they stand.
+  std::ranges::stable_partition(entries,
+                                [](const options::option& entry) { return entry.string_key == "recipe.base"; });
   std::vector<Rule> rules;
   for (const options::option& entry : entries) {
     const size_t dot = entry.string_key.find('.');

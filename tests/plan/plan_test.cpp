@@ -108,6 +108,11 @@ TEST(Recipes, TheLastRuleThatAppliesWins) {
   for (const auto& [name, type] : expected) EXPECT_EQ(types["blk." + name + ".weight"].type, type) << name;
 }
 
+TEST(Recipes, AnOptionWinsOverTheBaseWhereverItStands) {
+  for (const std::string lines : {"own_head = false\nbase = int8hu", "base = int8hu\nown_head = false"})
+    EXPECT_FALSE(parse_recipe("[recipe]\n" + lines, "r.ini").own_head) << lines;
+}
+
 TEST(Recipes, SlipsAreRefusedByName) {
   const std::pair<std::string, const char*> slips[] = {{"ffn_dwon = q8_0", "ffn_dwon"},
                                                        {"attn_norm = q8_0", "attn_norm"},
@@ -118,6 +123,7 @@ TEST(Recipes, SlipsAreRefusedByName) {
                                                        {"ffn = q8_0 if layers 5-2", "backwards"},
                                                        {"ffn = q8_0 if first 1/0", "condition"},
                                                        {"ffn q8_0", "INI"},
+                                                       {"= q8_0", "selector"},
                                                        {"a %invalid_line%", "the line 'a %invalid_line%'"},
                                                        {"[other]\nffn = q8_0", "neither"}};
   for (const auto& slip : slips) {
