@@ -66,14 +66,23 @@ Checked repair(Checked checked) {
 
 /// Refuses an edit after which a part of the model no longer loads. What is merely unwise is left to the user.
 void require_no_new_damage(const Checked& before, const Checked& after) {
-  const Findings old = before.findings();
-  for (const Finding& finding : after.findings().all) {
-    const bool stops_loading =
-        finding.id == "template-fails" || (before.model && !after.model) || (before.tokenizer && !after.tokenizer);
-    if (finding.severity != Severity::Error || !stops_loading ||
-        std::ranges::count(old.all, finding.id, &Finding::id) > 0)
-      continue;
-    throw Error(finding.where, "after this edit, " + finding.cause, "Correct the edit, or add --force");
+  const auto refuse = [&](const std::string& cause) {
+    throw Error(after.checkpoint.where, "after this edit, " + cause, "Correct the edit, or add --force");
+  };
+  const auto refuse_for = [&](const Section& section) {
+    const Finding* error = section.findings.first_error();
+    refuse(error != nullptr          ? error->cause
+           : section.skipped.empty() ? "the file holds no language model"
+                                     : section.skipped);
+  };
+  const auto has = [](const Section& section, std::string_view id) {
+    return std::ranges::count(section.findings.all, id, &Finding::id) > 0;
+  };
+  if (before.model && !after.model) refuse_for(after.config);
+  // llama.cpp knows many more pre-tokenizers than we do, so an unknown one stays a warning.
+  if (before.tokenizer && !after.tokenizer && !has(after.vocabulary, "unknown-split")) refuse_for(after.vocabulary);
+  for (const Finding& finding : after.chat.findings.all) {
+    if (finding.id == "template-fails" && !has(before.chat, finding.id)) refuse(finding.cause);
   }
 }
 

@@ -174,6 +174,8 @@ TEST_F(Edit, ValuesGetTheTypeThatTheKeyNeeds) {
 TEST_F(Edit, ARefusalLeavesEveryFileAsItWas) {
   EXPECT_TRUE(refuses([&] { edit({.set = {"lfm2.block_count=3"}}); }, {"after this edit", "--force"}));
   EXPECT_TRUE(refuses([&] { edit({.chat_template = "{% if"}); }, {"after this edit", "template"}));
+  for (const std::string key : {"general.architecture", "tokenizer.ggml.model"})
+    EXPECT_TRUE(refuses([&] { edit({.set = {key + "=lmf2"}, .dry_run = true}); }, {"after this edit", "lmf2"}));
   EXPECT_TRUE(refuses([&] { edit({.remove = {"general.nmae"}}); }, {"no key general.nmae"}));
   write_file(dir / "b.gguf", "text");
   const std::vector<std::string> both = {path, dir / "b.gguf"};
