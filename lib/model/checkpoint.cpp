@@ -215,14 +215,15 @@ std::vector<Tensor> read_weights(const SourcePtr& source) {
 
 void open_weights(Checkpoint& checkpoint, const std::vector<std::string>& paths, Findings& findings) {
   const std::shared_ptr<const FileSet> files = checkpoint.location.files;
-  checkpoint.asset = assets_in(files, folder_of(checkpoint.location.file));
+  const std::string folder = folder_of(checkpoint.location.file);
+  checkpoint.asset = assets_in(files, folder);
   read_parts(*files, paths, findings, [&](size_t /*part*/, const SourcePtr& source) {
     if (paths.size() > 1 || is_pytorch(*source)) return append(checkpoint, source, read_weights(source));
     SafetensorsFile file = read_safetensors(source);
     if (is_bundle(file)) return open_bundle(checkpoint, read_bundle(source, file));
     append(checkpoint, source, std::move(file.tensors));
   });
-  if (paths.size() == 1) add_nanochat_config(checkpoint, paths.front());
+  if (paths.size() == 1) add_nanochat_config(checkpoint, paths.front().substr(folder.size()));
 }
 
 /// sentence-transformers keeps each projection that follows the model in a folder such as "1_Dense".

@@ -17,6 +17,8 @@ namespace {
 
 constexpr const char* kConfigName = "adapter_config.json";
 constexpr const char* kWeightsName = "adapter_model.safetensors";
+constexpr const char* kTemplateFiles[] = {"chat_template.jinja", "chat_template.json",
+                                          "additional_chat_templates/tool_use.jinja"};
 constexpr std::string_view kPrefix = "base_model.model.";
 constexpr const char* kRightBase = "Use the base model that the adapter was trained on";
 
@@ -289,18 +291,29 @@ class Merger {
   std::map<std::string, Stored> stored_;
 };
 
+void erase_templates(GgufMetadata& metadata) {
+  std::vector<std::string> keys;
+  for (const GgufMetadata::Entry& entry : metadata.entries()) {
+    if (entry.first.starts_with("tokenizer.chat_template")) keys.push_back(entry.first);
+  }
+  for (const std::string& key : keys) metadata.erase(key);
+}
+
 /// Lays the tokenizer files that were saved with the adapter over the base's.
 void adopt_tokenizer(const FileSet& files, Checkpoint& source, const Model& model) {
   std::map<std::string, std::optional<std::string>> own;
+  bool has_template = std::ranges::any_of(kTemplateFiles, [&](const char* name) { return files.contains(name); });
   if (files.contains("tokenizer_config.json")) {
     // These add to a tokenizer's config, or win over it, so the base's must not mix with the adapter's.
     own = {{"special_tokens_map.json", {}}, {"added_tokens.json", {}}};
     const SourcePtr config = files.open("tokenizer_config.json");
-    if (parse_json_object(read_all(*config), config->name()).contains("chat_template"))
-      own.insert({{"chat_template.jinja", {}}, {"chat_template.json", {}}});
+    has_template |= parse_json_object(read_all(*config), config->name()).contains("chat_template");
+  }
+  for (const char* name : kTemplateFiles) {
+    if (has_template) own[name] = files.contains(name) ? std::optional(read_all(*files.open(name))) : std::nullopt;
   }
   for (const char* name : {"tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json",
-                           "vocab.json", "merges.txt", "chat_template.jinja", "generation_config.json"}) {
+                           "vocab.json", "merges.txt", "generation_config.json"}) {
     if (files.contains(name)) own[name] = read_all(*files.open(name));
   }
   const bool is_gguf = source.container == Container::Gguf;
@@ -327,6 +340,7 @@ void adopt_tokenizer(const FileSet& files, Checkpoint& source, const Model& mode
     return;
   }
   const std::string_view architecture = model.family->gguf_architecture;
+  if (has_template) erase_templates(source.metadata);
   write_vocabulary(vocabulary, rows, architecture, source.metadata);
   source.metadata.set(fmt::format("{}.vocab_size", architecture), static_cast<uint32_t>(rows));
 }

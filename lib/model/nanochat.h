@@ -12,7 +12,8 @@ namespace lfm {
 /// The weights of the last step, if there are any. Notes it if there was a choice.
 std::optional<std::string> pick_nanochat_step(const FileSet& files, Findings& findings);
 
-/// If `weights` is such a file, the settings saved with it become the checkpoint's "config.json".
+/// If `weights`, as a path beside the assets, is such a file, the settings saved with it become the checkpoint's
+/// "config.json".
 void add_nanochat_config(Checkpoint& checkpoint, const std::string& weights);
 
 /// The paths at which an asset may lie. Only nanochat's tokenizer has more than one.

@@ -1,10 +1,13 @@
-// PyTorch archives, and models that are not chat models. tests/oracle/make_pytorch_cases.py makes the files.
+// PyTorch archives, names inside files, and models that are not chat models.
+// tests/oracle/make_pytorch_cases.py makes the files.
 #include <nlohmann/json.hpp>
 
+#include "formats/memory_files.h"
 #include "formats/pickle.h"
 #include "formats/pytorch.h"
 #include "formats/safetensors.h"
 #include "lib/model/model.h"
+
 #include "tests/support/program.h"
 #include "tests/support/testing.h"
 
@@ -83,6 +86,15 @@ TEST(Pickle, SurvivesCirclesAndDepthAndRefusesWhatIsNotData) {
   }
 }
 
+/// An adapter for the tiny model that trains its last norm.
+void make_adapter(const fs::path& folder, const Json& config = Json::object()) {
+  const std::vector<float> gains(256, 1);
+  const Tensor norm = constant("base_model.model.model.embedding_norm.weight", gains);
+  fs::create_directory(folder);
+  write_file(folder / "adapter_model.safetensors", safetensors_header({&norm, 1}, {}) + bytes_of(norm));
+  write_file(folder / "adapter_config.json", config.dump());
+}
+
 class Folders : public ::testing::Test {
  protected:
   void copy(const std::string& source) {
@@ -138,6 +150,103 @@ TEST_F(Folders, AMistralsGgufVerifiesAndOnlyAWindowIsWarnedOf) {
   }
 }
 
+TEST_F(Folders, AnAdaptersTemplatesReplaceAllOfTheBases) {
+  copy("tiny-lfm2");
+  make_adapter(dir / "adapter");
+  write_file(dir / "adapter/chat_template.jinja", "tuned");
+  const std::string tool_use = "additional_chat_templates/tool_use.jinja";
+  for (const char* folder : {"m", "adapter"}) {
+    fs::create_directories((dir / folder / tool_use).parent_path());
+    write_file(dir / folder / tool_use, folder);
+  }
+  json("convert m -o m.gguf");
+  for (const StringMap& named : {StringMap{{"tool_use", "adapter"}}, StringMap()}) {
+    for (const std::string base : {"m", "m.gguf"}) {
+      json("convert --lora adapter -o tuned.gguf --force " + base);
+      EXPECT_EQ(load_vocabulary(open_checkpoint(dir / "tuned.gguf")).named_templates, named) << base;
+    }
+    fs::remove(dir / "adapter" / tool_use);
+  }
+}
+
+/// Beside the model lies a folder that its files name. It holds real files, which would be read or replaced.
+class Confined : public Folders {
+ protected:
+  void SetUp() override {
+    copy("tiny-lfm2");
+    fs::copy(dir / "m", dir / "outside");
+    fs::create_directory(dir / "work");
+    write_file(dir / "outside/LICENSE", kSecret);
+  }
+
+  /// Converts `source` to a folder, and expects nothing of the other one in it, nor anything new beside it.
+  void expect_confined(const std::string& source) {
+    json("convert -o work/out --force " + source);
+    EXPECT_EQ(read_file(dir / "outside/LICENSE"), kSecret);
+    for (const fs::directory_entry& entry : fs::recursive_directory_iterator(dir / "work")) {
+      EXPECT_EQ(*entry.path().lexically_relative(dir / "work").begin(), "out") << entry;
+      EXPECT_TRUE(entry.is_directory() || read_file(entry).find(kSecret) == std::string::npos) << entry;
+    }
+  }
+
+  static constexpr const char* kSecret = "not the model's";
+};
+
+TEST_F(Confined, AShardIndexNamesNothingOutsideItsFolder) {
+  fs::remove(dir / "m/model.safetensors");
+  const std::string whole = dir / "outside/model.safetensors";
+  for (const std::string& name :
+       {"../outside/model.safetensors"s, "./../outside/model.safetensors"s, whole, "/" + whole}) {
+    write_file(dir / "m/model.safetensors.index.json", Json{{"weight_map", {{"a", name}}}}.dump());
+    for (const char* source : {"m", "m/model.safetensors.index.json"})
+      EXPECT_TRUE(refuses([&] { open_checkpoint(dir / source); }, {"outside the folder"})) << name;
+  }
+}
+
+TEST_F(Confined, ABundlesAssetsAreNotWrittenUnderTheirOwnNames) {
+  json("convert m -o m.lfm");
+  std::vector<BundleEntry> entries = open_checkpoint(dir / "m.lfm").bundle->entries;
+  std::string data;
+  for (const BundleEntry& entry : entries) data += bytes_of(entry.tensor);
+  for (const std::string& name : {"../escaped"s, "../../outside/LICENSE"s, (dir / "work/escaped").string(),
+                                  "additional_chat_templates/../../escaped.jinja"s}) {
+    entries.push_back({{std::string(kAssetPrefix) + name, Type::U8, {1}, nullptr, 0, 1},
+                       1,
+                       checksum_of(*memory_source("", "x"), 0, 1)});
+    data += "x";
+  }
+  write_file(dir / "m.lfm", bundle_header({}, entries, bundle_header_room({}, entries)) + data);
+  expect_confined("m.lfm");
+}
+
+TEST_F(Confined, TemplatesAndAGgufsKeysNameNoFiles) {
+  Json config = Json::parse(read_file(dir / "m/tokenizer_config.json"));
+  for (const char* name : {"default", "../../escaped", "../../../outside/LICENSE"})
+    config["chat_template"].push_back({{"name", name}, {"template", "{{ messages[0].content }}"}});
+  config["tokenizer_file"] = config["vocab_file"] = "../outside/LICENSE";
+  write_file(dir / "m/tokenizer_config.json", config.dump());
+  fs::remove(dir / "m/chat_template.jinja");
+  expect_confined("m");
+  json("convert m -o m.gguf");
+  json("edit m.gguf --set general.name=../escaped --set general.license.link=outside/LICENSE");
+  expect_confined("m.gguf");
+  EXPECT_TRUE(load_vocabulary(open_checkpoint(dir / "work/out")).named_templates.contains("../../escaped"));
+}
+
+TEST_F(Confined, AnAdaptersBaseIsNotLookedUp) {
+  make_adapter(dir / "adapter", {{"base_model_name_or_path", dir / "outside"}});
+  expect_confined("m --lora adapter");
+}
+
+TEST_F(Confined, AZipMemberIsOnlyAKey) {
+  // The archive's folder, which every member's name starts with, becomes one of the same length.
+  std::string content = archive("views.pt");
+  for (size_t at = 0; (at = content.find("views/", at)) != std::string::npos;) content.replace(at, 6, "../../");
+  write_file(dir / "work/m.pt", content);
+  EXPECT_TRUE(refuses([&] { open_checkpoint(dir / "work/m.pt"); }, {"not written by torch.save"}));
+  EXPECT_EQ(std::distance(fs::directory_iterator(dir.path()), {}), 3);
+}
+
 TEST_F(Folders, SafetensorsWinOverPyTorchArchives) {
   copy("pytorch/llama");
   fs::copy(data_path("pytorch/views.safetensors"), dir / "m/model.safetensors");
@@ -164,6 +273,15 @@ TEST_F(Folders, ANanochatRunIsInspectedAtItsLastStepInEitherLayout) {
     }
   }
   EXPECT_EQ(json("tokenize m/tokenizer.json -p ''")["ids"], Json::array());
+}
+
+TEST(Nanochat, ARunInASubfolderOfARepositoryHasItsSettings) {
+  std::map<std::string, SourcePtr> files;
+  for (const std::string name : {"model_000650.pt", "meta_000650.json"})
+    files["base/" + name] = memory_source(name, archive("nanochat/" + name));
+  Findings findings;
+  const Location location{.files = std::make_shared<MemoryFiles>("owner/repo", files), .file = "base/model_000650.pt"};
+  EXPECT_EQ(describe_model(open_checkpoint(location, findings)).family->model_type, "slc2");
 }
 
 TEST_F(Folders, ANanochatRunAndItsConversionsChatAsThePassOverTheWholeTextDoes) {
