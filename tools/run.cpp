@@ -70,7 +70,7 @@ class Run final : public Command {
     if (projector_ && image_paths_.empty())
       throw Error("--mmproj", "there is no image to use it for", "Add --image FILE");
     const Precision precision = exact_ ? Precision::Exact : logits_path_ ? Precision::Standard : Precision::Fast;
-    runner_.emplace(model_, precision, common);
+    runner_.emplace(model_, precision, common, !image_paths_.empty());
     tokenizer_.emplace(load_vocabulary(runner_->checkpoint));
     if (!raw_ && !converses && !system_ && tokenizer_->vocabulary().chat_template.empty()) {
       print_note(common, "the model has no chat template, so it continues the text as with --raw");

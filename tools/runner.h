@@ -7,7 +7,7 @@
 namespace lfm::cli {
 
 struct Runner {
-  Runner(const std::string& source, Precision precision, const Common& common);
+  Runner(const std::string& source, Precision precision, const Common& common, bool takes_images = false);
 
   Checkpoint checkpoint;
   Model model;

@@ -8,8 +8,10 @@
 #include <mutex>
 #include <nlohmann/json.hpp>
 
+#include "lib/model/binding.h"
 #include "lib/model/config.h"
 #include "lib/model/forms.h"
+#include "lib/model/vision.h"
 #include "lib/support/thread_pool.h"
 #include "lib/text/sentence_piece.h"
 #include "quant/codec.h"
@@ -35,8 +37,8 @@ Json gguf_keys(const Checkpoint& checkpoint, bool of_tokenizer) {
 Json stored_keys(const Checkpoint& checkpoint) {
   if (is_gguf(checkpoint)) return gguf_keys(checkpoint, false);
   Json keys = json_asset(checkpoint, "config.json");
-  if (Json generation = json_asset(checkpoint, "generation_config.json"); !generation.empty()) {
-    keys["generation_config"] = std::move(generation);
+  for (const std::string name : {"generation_config", "processor_config", "preprocessor_config"}) {
+    if (Json more = json_asset(checkpoint, name + ".json"); !more.empty()) keys[name] = std::move(more);
   }
   return keys;
 }
@@ -58,6 +60,21 @@ TensorMap by_role(const Model& model, const Model& naming, bool tiled) {
     tensor.name = name;
   }
   return tensors;
+}
+
+/// What has no role goes by its stored name, which means nothing across formats.
+void add_tensors_left_out(const Checkpoint& checkpoint, const Model& model, bool across, TensorMap& tensors,
+                          Difference& out) {
+  std::vector<Tensor> others = tensors_left_out(checkpoint, model);
+  if (across && !others.empty()) {
+    return out.notes.push_back(fmt::format("{} tensors beside the language model, such as {}, are not compared",
+                                           others.size(), others.front().name));
+  }
+  const std::string_view level = model.vision ? model.vision->family().optional_level : "";
+  for (Tensor& tensor : others) {
+    if (const size_t at = tensor.name.find(level); at != std::string::npos) tensor.name.erase(at, level.size());
+    tensors.emplace(tensor.name, tensor);
+  }
 }
 
 std::string describe(const Tensor& tensor) {
@@ -293,6 +310,8 @@ Difference diff_models(const Checkpoint& a, const Checkpoint& b, const DiffOptio
     tensors_b = by_role(*model_b, *model_a, tiled);
     out.notes.push_back(
         fmt::format("tensors are matched by role; as stored there are {} and {}", a.tensors.size(), b.tensors.size()));
+    add_tensors_left_out(a, *model_a, across, tensors_a, out);
+    add_tensors_left_out(b, *model_b, across, tensors_b, out);
   } else if (across) {
     out.notes.push_back("keys and tensors are matched by their stored names, because " + findings.first_error()->cause);
   }

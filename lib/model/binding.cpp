@@ -159,6 +159,17 @@ class Binder {
     problems_.report(findings);
   }
 
+  bool is_spare(const std::string& name) const {
+    for (int64_t i = 0; i < spare_layers_; ++i) {
+      if (name.starts_with(fmt::format("blk.{}.", model_.settings.layer_count + i))) return true;
+    }
+    // An unknown tensor beside the head may be its bias or its packed form.
+    if (is_wrapped_ && nesting_.prefix != kPlainPrefix)
+      return !name.starts_with(nesting_.prefix) && name.find("lm_head") == std::string::npos;
+    return std::ranges::any_of(model_.family->spare_prefixes,
+                               [&](std::string_view prefix) { return name.starts_with(prefix); });
+  }
+
  private:
   struct Stored {
     const Tensor* tensor;
@@ -174,17 +185,6 @@ class Binder {
     if (names.alias.empty() || stored_.contains(name)) return name;
     const std::string other = name.substr(0, name.size() - names.checkpoint.size()) + std::string(names.alias);
     return stored_.contains(other) ? other : name;
-  }
-
-  bool is_spare(const std::string& name) const {
-    for (int64_t i = 0; i < spare_layers_; ++i) {
-      if (name.starts_with(fmt::format("blk.{}.", model_.settings.layer_count + i))) return true;
-    }
-    // An unknown tensor beside the head may be its bias or its packed form.
-    if (is_wrapped_ && nesting_.prefix != kPlainPrefix)
-      return !name.starts_with(nesting_.prefix) && name.find("lm_head") == std::string::npos;
-    return std::ranges::any_of(model_.family->spare_prefixes,
-                               [&](std::string_view prefix) { return name.starts_with(prefix); });
   }
 
   const Tensor* claim(const std::string& name) {
@@ -304,6 +304,13 @@ bool is_beside_language_model(std::string_view name) {
 
 std::string wrapped_name(std::string name) {
   return name.starts_with(kPlainPrefix) ? name.replace(0, kPlainPrefix.size(), kNestings[0].prefix) : name;
+}
+
+std::vector<Tensor> tensors_left_out(const Checkpoint& checkpoint, Model model) {
+  const Binder binder(checkpoint, Json(), model.family->purpose == Purpose::Text, model);
+  std::vector<Tensor> tensors = checkpoint.tensors;
+  std::erase_if(tensors, [&](const Tensor& tensor) { return !binder.is_spare(tensor.name); });
+  return tensors;
 }
 
 void bind_weights(const Checkpoint& checkpoint, const Json& config, bool is_wrapped, Model& model, Findings& findings) {

@@ -4,6 +4,8 @@
 
 #include <algorithm>
 
+#include "lib/model/language_model.h"
+
 namespace lfm {
 
 bool lacks_tokenizer(const Checkpoint& source, const Model& model) {
@@ -14,7 +16,8 @@ bool lacks_tokenizer(const Checkpoint& source, const Model& model) {
 void borrow_tokenizer(const Checkpoint& target, const Model& draft, Checkpoint& source) {
   if (draft.family->purpose != Purpose::Draft || source.container == Container::Gguf)
     throw Error("--target", "it is for the checkpoint of a draft, and this is none", "Leave it out");
-  const Model model = describe_model(target);
+  Findings findings;
+  const Model model = describe_language_model(target, findings);
   const auto require = [&](bool fits, int64_t Settings::*field, const std::string& own) {
     if (fits) return;
     throw Error(target.where, fmt::format("{}, but in the draft {}", model.explain(field), own),

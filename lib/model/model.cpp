@@ -12,6 +12,7 @@
 #include "lib/model/config.h"
 #include "lib/model/embedder.h"
 #include "lib/model/gguf_settings.h"
+#include "lib/model/language_model.h"
 #include "lib/model/rescale.h"
 #include "lib/model/vision_settings.h"
 
@@ -79,6 +80,56 @@ Json load_config(const Checkpoint& checkpoint, const std::string& where) {
   throw Error(checkpoint.where, "there is no config.json", "Put the model's config.json beside its weights");
 }
 
+void add_tower(const Checkpoint& checkpoint, const Wrapper& wrapper, Model& model, Findings& findings) {
+  model.vision = std::make_shared<const Vision>(describe_vision(checkpoint, wrapper, model.settings.hidden, findings));
+}
+
+void add_tower_if_sound(const Checkpoint& checkpoint, const Wrapper& wrapper, Model& model, Findings& findings) {
+  Findings own;
+  own.attempt("settings", [&] { add_tower(checkpoint, wrapper, model, own); });
+  const Finding* error = own.first_error();
+  if (error == nullptr) return;
+  model.vision.reset();
+  findings.add(error->id, Severity::Warning, error->where, "the vision tower cannot be used: " + error->cause,
+               error->fix);
+}
+
+std::optional<Model> describe(const Checkpoint& checkpoint, bool needs_tower, Findings& findings) {
+  Model model{.where = checkpoint.where};
+  Findings own;
+  own.attempt("settings", [&] {
+    if (!projector_type(checkpoint.metadata).empty()) {
+      throw Error(checkpoint.where, "this is an mmproj file, and holds no language model",
+                  "Give the model's own GGUF, which takes this file along");
+    }
+    const Purpose purpose = read_purpose(checkpoint, model.why_no_text);
+    Json config;
+    bool is_wrapped = false;
+    const Wrapper* sighted = nullptr;
+    if (checkpoint.container == Container::Gguf) {
+      read_gguf_settings(checkpoint, purpose, model, own);
+    } else {
+      const std::string where = checkpoint.where + "/config.json";
+      const Json whole = load_config(checkpoint, where);
+      config = purpose == Purpose::Text ? language_config(whole, where) : whole;
+      is_wrapped = config.value("model_type", Json()) != whole.value("model_type", Json());
+      read_config(config, where, purpose, model, own);
+      if (purpose == Purpose::Encoder) read_embedder_files(checkpoint, model);
+      if (is_wrapped) sighted = find_vision_wrapper(whole.value("model_type", ""), false);
+    }
+    check_ranges(model);
+    if (sighted != nullptr) (needs_tower ? add_tower : add_tower_if_sound)(checkpoint, *sighted, model, own);
+    bind_weights(checkpoint, config, is_wrapped, model, own);
+    model.calibration =
+        without_bom((checkpoint.container == Container::Gguf ? checkpoint.metadata.string(kCalibrationKey)
+                                                             : checkpoint.asset(kCalibrationAsset))
+                        .value_or(""));
+    if (!own.first_error()) read_calibration(model, model.calibration);
+  });
+  findings.all.insert(findings.all.end(), own.all.begin(), own.all.end());
+  return own.first_error() ? std::nullopt : std::optional(std::move(model));
+}
+
 }  // namespace
 
 const Tensor* Model::find(Role role, int layer) const {
@@ -107,40 +158,13 @@ void require_text_model(const Model& model, std::string_view consequence, const 
 }
 
 std::optional<Model> describe_model(const Checkpoint& checkpoint, Findings& findings) {
-  Model model{.where = checkpoint.where};
-  Findings own;
-  own.attempt("settings", [&] {
-    if (!projector_type(checkpoint.metadata).empty()) {
-      throw Error(checkpoint.where, "this is an mmproj file, and holds no language model",
-                  "Give the model's own GGUF, which takes this file along");
-    }
-    const Purpose purpose = read_purpose(checkpoint, model.why_no_text);
-    Json config;
-    bool is_wrapped = false;
-    const Wrapper* sighted = nullptr;
-    if (checkpoint.container == Container::Gguf) {
-      read_gguf_settings(checkpoint, purpose, model, own);
-    } else {
-      const std::string where = checkpoint.where + "/config.json";
-      const Json whole = load_config(checkpoint, where);
-      config = purpose == Purpose::Text ? language_config(whole, where) : whole;
-      is_wrapped = config.value("model_type", Json()) != whole.value("model_type", Json());
-      read_config(config, where, purpose, model, own);
-      if (purpose == Purpose::Encoder) read_embedder_files(checkpoint, model);
-      if (is_wrapped) sighted = find_vision_wrapper(whole.value("model_type", ""), false);
-    }
-    check_ranges(model);
-    if (sighted != nullptr)
-      model.vision = std::make_shared<const Vision>(describe_vision(checkpoint, *sighted, model.settings.hidden, own));
-    bind_weights(checkpoint, config, is_wrapped, model, own);
-    model.calibration =
-        without_bom((checkpoint.container == Container::Gguf ? checkpoint.metadata.string(kCalibrationKey)
-                                                             : checkpoint.asset(kCalibrationAsset))
-                        .value_or(""));
-    if (!own.first_error()) read_calibration(model, model.calibration);
-  });
-  findings.all.insert(findings.all.end(), own.all.begin(), own.all.end());
-  return own.first_error() ? std::nullopt : std::optional(std::move(model));
+  return describe(checkpoint, true, findings);
+}
+
+Model describe_language_model(const Checkpoint& checkpoint, Findings& findings) {
+  std::optional<Model> model = describe(checkpoint, false, findings);
+  findings.throw_first_error();
+  return std::move(*model);
 }
 
 Model describe_model(const Checkpoint& checkpoint) {

@@ -14,6 +14,7 @@ namespace {
 
 /// llama.cpp has one tiling built in, so ours travels as JSON under a key of our own.
 constexpr const char* kTilingKey = "lfmtool.vision.tiling";
+constexpr const char* kNestedKey = "image_processor";
 constexpr const char *kTypeKey = "clip.projector_type", *kEpsilonKey = "clip.vision.attention.layer_norm_epsilon",
                      *kFilterKey = "clip.vision.image_resize_algo", *kPatchKey = "clip.vision.patch_size",
                      *kMergeKey = "clip.vision.projector.scale_factor", *kOutputKey = "clip.vision.projection_dim";
@@ -88,21 +89,92 @@ void read_processor(ConfigReader& config, ImageSettings& image) {
     config.refuse("rescale_factor", "is not 1/255, and only that is implemented");
 }
 
-void read_processor_files(const Checkpoint& checkpoint, ConfigReader& config, ImageSettings& image,
-                          Findings& findings) {
-  const Json outer = json_asset(checkpoint, kProcessorAsset);
-  const bool is_nested = outer.contains("image_processor");
-  const Json inner = is_nested ? outer["image_processor"] : json_asset(checkpoint, kPreprocessorAsset);
-  ConfigReader processor(outer, checkpoint.where + "/" + kProcessorAsset, findings);
-  if (!inner.is_object()) processor.refuse("image_processor", "is not an object");
-  if (inner.empty()) {
+Json tiling_json(const ImageSettings& image) {
+  Json json = {{"max_pixels_tolerance", image.tolerance}};
+  for (const TilingSize& size : kTilingSizes) json[size.key] = image.*size.field;
+  for (const auto& [field, key] : kTilingFlags) json[key] = image.*field;
+  return json;
+}
+
+/// The keys of `read_processor` that can take more than one value.
+Json processor_json(const ImageSettings& image) {
+  Json json = tiling_json(image);
+  json.update({{"encoder_patch_size", image.patch},
+               {"downsample_factor", image.merge},
+               {"resample", static_cast<int>(image.filter)}});
+  for (const auto& [field, key] : kColours) {
+    for (const float value : image.*field) json[key].push_back(as_written(value));
+  }
+  return json;
+}
+
+/// Finds the image processor's keys in places where transformers does not read them. As with a model's config, one
+/// that differs from a stated value is a warning, and one that differs from a default an error.
+struct StrayKeys {
+  const Json& stated;
+  std::string stated_in;
+  const ImageSettings& image;
+  Findings& findings;
+
+  void check(const Json& object, const std::string& where, const std::string& stem = "") const {
+    for (const auto& item : object.items()) {
+      if (&object == &stated || item.value().is_object() || !would_change(item.key(), item.value())) continue;
+      const std::string fix = fmt::format("Move it to {}, or delete it", stated_in);
+      if (stated.value(item.key(), Json()).is_null()) {
+        findings.add("misplaced-key", Severity::Error, where,
+                     stem + item.key() + " stands where transformers does not read it", fix);
+      } else {
+        findings.add(
+            "conflicting-keys", Severity::Warning, where,
+            fmt::format("{}{} disagrees with {}, which wins, as it does in transformers", stem, item.key(), stated_in),
+            fix);
+      }
+    }
+  }
+
+  void check_at_any_depth(const Json& object, const std::string& where, const std::string& stem = "") const {
+    check(object, where, stem);
+    for (const auto& item : object.items()) {
+      // Videos have keys of the same names.
+      if (item.value().is_object() && item.key() != "video_processor")
+        check_at_any_depth(item.value(), where, stem + item.key() + ".");
+    }
+  }
+
+  bool would_change(const std::string& key, const Json& value) const {
+    const Json alone = {{key, value}};
+    Findings own;
+    ConfigReader reader(alone, "", own);
+    ImageSettings changed = image;
+    return !own.attempt("", [&] { read_processor(reader, changed); }) ||
+           (reader.was_read(key) && processor_json(changed) != processor_json(image));
+  }
+};
+
+void read_processor_files(const Checkpoint& checkpoint, const Json& config, ImageSettings& image, Findings& findings) {
+  const auto path = [&](const char* name) { return checkpoint.where + "/" + name; };
+  const Json outer = json_asset(checkpoint, kProcessorAsset), apart = json_asset(checkpoint, kPreprocessorAsset);
+  ConfigReader processor(outer, path(kProcessorAsset), findings);
+  const Json* nested = processor.is_null(kNestedKey) ? nullptr : processor.find(kNestedKey);
+  if (nested != nullptr && !nested->is_object()) processor.refuse(kNestedKey, "is not an object");
+  const Json* stated = nested != nullptr ? nested : &apart;
+  const char* file = nested != nullptr ? kProcessorAsset : kPreprocessorAsset;
+  const std::string home = nested != nullptr ? fmt::format("{} in {}", kNestedKey, file) : file;
+  if (stated->empty()) {
     findings.add("no-image-processor", Severity::Warning, checkpoint.where,
                  "there is no config for the image processor, so its filter and tiling may not be the model's",
                  fmt::format("Copy {} and {} from the original model", kProcessorAsset, kPreprocessorAsset));
+    // config.json repeats some of the processor's keys, which is better than nothing.
+    stated = &config;
+    file = "config.json";
   }
-  // config.json repeats some of the processor's keys, which is better than nothing.
-  ConfigReader own(inner, checkpoint.where + "/" + (is_nested ? kProcessorAsset : kPreprocessorAsset), findings);
-  read_processor(inner.empty() ? config : own, image);
+  ConfigReader reader(*stated, path(file), findings);
+  read_processor(reader, image);
+
+  const StrayKeys strays{*stated, stated == &config ? file : home, image, findings};
+  strays.check_at_any_depth(outer, path(kProcessorAsset));
+  strays.check_at_any_depth(apart, path(kPreprocessorAsset));
+  strays.check(config, path("config.json"));
   if (processor.get<bool>("use_image_special_tokens") == false) {
     findings.add(
         "image-markers", Severity::Warning, checkpoint.where,
@@ -158,14 +230,7 @@ void read_configs(const Checkpoint& checkpoint, Vision& vision, Findings& findin
       config.report_unknown(tower + key, "this vision tower");
   }
   read_feature_layer(checkpoint, config, settings, findings);
-  read_processor_files(checkpoint, config, settings.image, findings);
-}
-
-Json tiling_json(const ImageSettings& image) {
-  Json json = {{"max_pixels_tolerance", image.tolerance}};
-  for (const TilingSize& size : kTilingSizes) json[size.key] = image.*size.field;
-  for (const auto& [field, key] : kTilingFlags) json[key] = image.*field;
-  return json;
+  read_processor_files(checkpoint, json, settings.image, findings);
 }
 
 void read_keys(const Checkpoint& checkpoint, Vision& vision, Findings& findings) {
@@ -200,6 +265,9 @@ void read_keys(const Checkpoint& checkpoint, Vision& vision, Findings& findings)
   }
   ConfigReader config(processor, checkpoint.where, findings);
   read_processor(config, settings.image);
+  for (const auto& item : processor.items()) {
+    if (!config.was_read(item.key())) config.report_unknown(item.key(), kTilingKey);
+  }
   Json optional = tiling_json(settings.image);
   optional["resample"] = nullptr;
   for (const auto& item : optional.items()) {
@@ -268,16 +336,9 @@ Json write_vision_config(const Vision& vision) {
 }
 
 Json write_processor_config(const Vision& vision) {
-  const ImageSettings& image = vision.settings.image;
-  Json inner = tiling_json(image);
-  inner.update({{"image_processor_type", vision.family().image_processor_class},
-                {"encoder_patch_size", image.patch},
-                {"downsample_factor", image.merge},
-                {"resample", static_cast<int>(image.filter)}});
-  for (const auto& [field, key] : kColours) {
-    for (const float value : image.*field) inner[key].push_back(as_written(value));
-  }
-  return {{"processor_class", vision.family().processor_class}, {"image_processor", inner}};
+  Json inner = processor_json(vision.settings.image);
+  inner["image_processor_type"] = vision.family().image_processor_class;
+  return {{"processor_class", vision.family().processor_class}, {kNestedKey, inner}};
 }
 
 }  // namespace lfm

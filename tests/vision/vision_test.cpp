@@ -279,6 +279,81 @@ TEST_F(Sighted, ASavedReferenceDoesNotVouchForATower) {
   }
 }
 
+TEST_F(Sighted, ADamagedTowerStopsEverythingButText) {
+  ASSERT_EQ(run("convert plain -o m.gguf").status, 0);
+  const Json answer = json("run plain -p x -n 4 --exact --ignore-eos")["ids"];
+  const auto expect_text_alone = [&](const std::string& model, const std::string& cause) {
+    SCOPED_TRACE(model);
+    for (const std::string command : {"tokenize -p x ", "bench -p 4 -n 1 "}) EXPECT_EQ(run(command + model).status, 0);
+    for (const std::string command : {"check ", "verify "}) EXPECT_EQ(run(command + model).status, 1) << command;
+    expect_refusal("convert -o out.lfm " + model, cause);
+    expect_refusal("run --image small.png -p x " + model, cause);
+    EXPECT_EQ(json("run -p x -n 4 --exact --ignore-eos " + model)["ids"], answer);
+  };
+  fs::resize_file(dir / "mmproj-m.gguf", 2000);
+  expect_text_alone("m.gguf", "truncated");
+  fs::copy(dir / "plain", dir / "deeper");
+  edit_json(dir / "deeper/config.json", [](Json& config) { config["vision_config"]["num_hidden_layers"] = 3; });
+  expect_text_alone("deeper", "is missing");
+  write_file(dir / "plain/processor_config.json", "{");
+  expect_text_alone("plain", "processor_config.json");
+  EXPECT_NE(run("run plain -p x -n 1").err.find("the vision tower cannot be used"), std::string::npos);
+}
+
+TEST_F(Sighted, ASettingOfTheProcessorIsNeverIgnoredSilently) {
+  const std::tuple<const char*, const char*, Json, const char*> places[] = {
+      {"plain/processor_config.json", "/max_tiles", 6, ""},
+      {"plain/processor_config.json", "/image_mean", 0.5, ""},
+      {"plain/processor_config.json", "/video_processor/max_tiles", 4, ""},
+      {"normed/processor_config.json", "/image_processor", nullptr, ""},
+      {"plain/processor_config.json", "/max_tiles", 4, "conflicting-keys "},
+      {"plain/processor_config.json", "/image_processor/tiling/use_thumbnail", false, "conflicting-keys "},
+      {"plain/preprocessor_config.json", "/resample", 3, "conflicting-keys "},
+      {"plain/config.json", "/do_image_splitting", false, "conflicting-keys "},
+      {"plain/processor_config.json", "", {{"max_tiles", 4}}, "no-image-processor misplaced-key "},
+      {"plain/processor_config.json", "/image_processor", {{"images_kwargs", {{"tile_size", 32}}}}, "misplaced-key "},
+      {"normed/preprocessor_config.json", "", {{"image_processor", {{"max_tiles", 4}}}}, "misplaced-key "}};
+  write_file(dir / "plain/preprocessor_config.json", "{}");
+  for (const auto& place : places) {
+    const fs::path path = dir / std::get<0>(place);
+    const std::string before = read_file(path);
+    edit_json(path, [&](Json& config) { config[Json::json_pointer(std::get<1>(place))] = std::get<2>(place); });
+    EXPECT_EQ(findings(path.parent_path()), std::get<3>(place)) << std::get<1>(place) << std::get<2>(place);
+    write_file(path, before);
+  }
+  ASSERT_EQ(run("convert plain -o m.gguf").status, 0);
+  ASSERT_EQ(run(R"(edit mmproj-m.gguf --set 'lfmtool.vision.tiling={"max_tile": 4, "max_tiles": 6}')").status, 0);
+  EXPECT_EQ(findings("mmproj-m.gguf"), "unknown-key ");
+}
+
+TEST_F(Sighted, DiffLeavesOutNeitherTheTowerNorItsProcessor) {
+  ASSERT_EQ(run("convert plain -o m.gguf").status, 0);
+  EXPECT_NE(json("diff plain m.gguf")["notes"].dump().find("are not compared"), std::string::npos);
+
+  // Under the other names that checkpoints use, and with one value changed.
+  fs::copy(dir / "plain", dir / "other");
+  std::vector<Tensor> tensors = open_checkpoint(dir / "plain").tensors;
+  std::string data;
+  for (Tensor& tensor : tensors) {
+    data += bytes_of(tensor);
+    if (tensor.name.ends_with("post_layernorm.bias")) data.back() ^= 1;
+    const std::string_view level = "vision_model.", tower = "vision_tower.";
+    if (const size_t at = tensor.name.find(level); at != std::string::npos) {
+      tensor.name.erase(at, level.size());
+    } else if (const size_t start = tensor.name.find(tower); start != std::string::npos) {
+      tensor.name.insert(start + tower.size(), level);
+    }
+  }
+  write_file(dir / "other/model.safetensors", safetensors_header(tensors, {}) + data);
+  EXPECT_EQ(run("diff plain other").status, 0);
+  const Printed values = run("diff plain other --values");
+  EXPECT_EQ(values.status, 1);
+  EXPECT_NE(values.out.find("post_layernorm.bias"), std::string::npos) << values.out;
+
+  edit_json(dir / "other/processor_config.json", [](Json& config) { config["image_processor"]["max_tiles"] = 4; });
+  EXPECT_NE(run("diff plain other").out.find("max_tiles: 6 -> 4"), std::string::npos);
+}
+
 TEST_F(Sighted, CheckFindsWhatDisagrees) {
   const std::tuple<const char*, const char*, Json, const char*> faults[] = {
       {"plain/config.json", "/projector_use_layernorm", true, "projector-layernorm "},
