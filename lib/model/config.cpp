@@ -331,6 +331,31 @@ void read_config(const Json& json, const std::string& where, Purpose purpose, Mo
   }
 }
 
+void check_wrapper_keys(const Json& wrapper, const Json& inner, const std::string& where, const Model& model,
+                        Findings& findings) {
+  ConfigReader config(wrapper, where, findings);
+  const auto differs = [&](const std::string& key) {
+    const Json* value = config.find(key);
+    return value != nullptr && !value->empty() && *value != inner.value(key, Json());
+  };
+  const auto refuse = [&](const std::string& key) {
+    findings.add("misplaced-key", Severity::Error, where,
+                 key + " stands beside the language model's config, where transformers does not read it",
+                 "Move it into text_config, or delete it");
+  };
+  for (const char* key : {"rope_scaling", "rope_parameters"}) {
+    if (differs(key)) refuse(key);
+  }
+  for (const Origin& origin : model.origins) {
+    const std::string key = origin.key.substr(origin.key.rfind('.') + 1);
+    // Either level may declare the tie.
+    if (key == "tie_word_embeddings" || !differs(key) || !disagrees(config, key, origin.field, model.settings))
+      continue;
+    origin.defaulted ? refuse(key)
+                     : config.report_conflict("the language model's " + origin.key, "the wrapper's " + key);
+  }
+}
+
 std::string dump_config(const Json& config) {
   Json marked = config;
   const std::function<void(Json&)> mark = [&](Json& value) {

@@ -23,6 +23,10 @@ void write_layer_types(const Settings& settings, std::string_view other_name, Js
 /// Fills in the model's family, settings and origins. Throws where it cannot go on.
 void read_config(const Json& config, const std::string& where, Purpose purpose, Model& model, Findings& findings);
 
+/// Reports the settings of `model`, which was read from `inner`, that its wrapper's config states otherwise.
+void check_wrapper_keys(const Json& wrapper, const Json& inner, const std::string& where, const Model& model,
+                        Findings& findings);
+
 /// A config from which transformers builds this model.
 Json write_config(const Model& model);
 

@@ -115,7 +115,10 @@ std::optional<Model> describe(const Checkpoint& checkpoint, bool needs_tower, Fi
       is_wrapped = config.value("model_type", Json()) != whole.value("model_type", Json());
       read_config(config, where, purpose, model, own);
       if (purpose == Purpose::Encoder) read_embedder_files(checkpoint, model);
-      if (is_wrapped) sighted = find_vision_wrapper(whole.value("model_type", ""), false);
+      if (is_wrapped) {
+        check_wrapper_keys(whole, config, where, model, own);
+        sighted = find_vision_wrapper(whole.value("model_type", ""), false);
+      }
     }
     check_ranges(model);
     if (sighted != nullptr) (needs_tower ? add_tower : add_tower_if_sound)(checkpoint, *sighted, model, own);
