@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <chrono>
 #include <fstream>
+#include <stdexcept>
+#include <string>
 #include <utility>
 
 namespace lfm {
@@ -48,10 +50,18 @@ int available_cpus() {
 
 ThreadPool::ThreadPool(int threads) {
   if (threads <= 0) threads = available_cpus();
-  for (int thread = 1; thread < threads; ++thread) workers_.emplace_back([this, thread] { work(thread); });
+  workers_.reserve(threads - 1);
+  try {
+    for (int thread = 1; thread < threads; ++thread) workers_.emplace_back([this, thread] { work(thread); });
+  } catch (const std::exception&) {
+    stop();  // Destroying a thread that still runs would abort the program.
+    throw std::runtime_error("the system refuses to start " + std::to_string(threads) + " threads. Lower --threads.");
+  }
 }
 
-ThreadPool::~ThreadPool() {
+ThreadPool::~ThreadPool() { stop(); }
+
+void ThreadPool::stop() {
   untaken_ = kStop;
   untaken_.notify_all();
   for (std::thread& worker : workers_) worker.join();

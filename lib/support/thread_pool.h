@@ -37,6 +37,7 @@ class ThreadPool {
   void run(int64_t count, const void* context, Call call);
   void take_tasks(int thread);
   void work(int thread);
+  void stop();
 
   // A job waits only for tasks that were taken, never for a worker, so one that the system has descheduled costs
   // nothing. Taking a task is a decrement of `untaken_`; the job's other fields are read only after that succeeds.
