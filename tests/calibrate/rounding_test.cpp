@@ -8,7 +8,7 @@
 #include "lib/calibrate/metric.h"
 #include "lib/calibrate/moments.h"
 #include "quant/codec.h"
-#include "tests/run/instruction_sets.h"
+#include "tests/support/instruction_sets.h"
 
 namespace lfm::testing {
 namespace {

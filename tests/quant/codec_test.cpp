@@ -7,8 +7,7 @@
 
 #include "formats/local_file.h"
 #include "formats/safetensors.h"
-#include "quant/targets.h"
-#include "tests/support/testing.h"
+#include "tests/support/instruction_sets.h"
 
 namespace lfm {
 namespace {
@@ -59,11 +58,7 @@ std::vector<float> awkward_values() {
   return values;
 }
 
-class Codec : public ::testing::TestWithParam<std::string> {
- protected:
-  void SetUp() override { ASSERT_TRUE(force_instruction_set(GetParam())); }
-  void TearDown() override { force_instruction_set(instruction_sets().front()); }
-};
+using Codec = testing::OnEachInstructionSet;
 
 TEST_P(Codec, DecodesAsTheReferencesDo) {
   int checked = 0;
@@ -155,7 +150,7 @@ TEST_P(Codec, LargestMagnitudeSeesNanAnywhere) {
   }
 }
 
-INSTANTIATE_TEST_SUITE_P(On, Codec, ::testing::ValuesIn(instruction_sets()), [](const auto& set) { return set.param; });
+INSTANTIATE_TEST_SUITE_P(On, Codec, Codec::all(), Codec::name);
 
 }  // namespace
 }  // namespace lfm

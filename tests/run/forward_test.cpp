@@ -1,7 +1,7 @@
 // The CPU's forward pass against transformers.
 #include "lib/model/forms.h"
 #include "tests/run/cases.h"
-#include "tests/run/instruction_sets.h"
+#include "tests/support/instruction_sets.h"
 
 namespace lfm {
 namespace {

@@ -9,8 +9,8 @@
 #include "lib/run/cpu/recur.h"
 #include "lib/run/cpu/rows.h"
 #include "quant/codec.h"
-#include "tests/run/instruction_sets.h"
 #include "tests/run/random_weights.h"
+#include "tests/support/instruction_sets.h"
 
 namespace lfm {
 namespace {

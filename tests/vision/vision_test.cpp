@@ -5,7 +5,7 @@
 #include "lib/run/image_encoder.h"
 #include "lib/verify/pass.h"
 #include "lib/verify/verify.h"
-#include "tests/run/instruction_sets.h"
+#include "tests/support/instruction_sets.h"
 #include "tests/support/program.h"
 #include "tests/verify/models.h"
 
