@@ -15,8 +15,7 @@ enum class Precision {
   /// As `Standard`, but BF16 weights may meet activations rounded to BF16, on a CPU with a dot product for them.
   Fast,
   /// Float weights meet float32 activations, and quantized ones 8-bit activations with a scale for every 32 (on a GPU,
-  /// 16 bits or more). Keys and
-  /// values are cached as half floats.
+  /// 16 bits or more). Keys and values are cached as half floats.
   Standard,
   /// Float32 throughout.
   Exact,

@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <numeric>
 
+#include "lib/support/batches.h"
+
 namespace lfm {
 namespace {
 
@@ -74,12 +76,10 @@ void Session::for_each_batch(std::span<const TokenId> tokens, const Progress& pr
     throw Error(program_.where, fmt::format("token id {} is past the embedding's {} rows", token, settings.vocabulary),
                 "Use the tokenizer that belongs to these weights");
   }
-  const int64_t batches = (count - 1) / backend_->batch_tokens() + 1;  // Of equal size: a short last one would be slow.
-  for (int64_t i = 0; i < batches; ++i) {
-    const int64_t first = count * i / batches;
+  in_even_batches(count, backend_->batch_tokens(), [&](int64_t first, int64_t size) {
     if (progress) progress("reading the prompt", first, count);
-    visit(first, tokens.subspan(first, count * (i + 1) / batches - first));
-  }
+    visit(first, tokens.subspan(first, size));
+  });
 }
 
 std::span<const float> Session::feed(std::span<const TokenId> tokens, const Progress& progress) {

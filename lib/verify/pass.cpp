@@ -1,30 +1,15 @@
 #include "lib/verify/pass.h"
 
-#include <fmt/core.h>
-
 #include <algorithm>
 #include <cmath>
+
+#include "lib/run/states.h"
+#include "lib/support/batches.h"
 
 namespace lfm {
 namespace {
 
 constexpr int64_t kSampledRows = 64;
-
-using States = std::vector<std::vector<float>>;
-
-States embed(const Model& model, const Corpus& corpus, Compute compute) {
-  const Program program = lower(model, {.end_layer = 0, .head = false});
-  const std::unique_ptr<Backend> backend = make_backend(program, Precision::Standard, compute);
-  States states;
-  for (const std::vector<TokenId>& window : corpus.windows) {
-    if (const auto [least, most] = std::ranges::minmax(window); least < 0 || most >= model.settings.vocabulary) {
-      throw Error(model.where, fmt::format("the embedding has no row for token {}", least < 0 ? least : most),
-                  "Use the tokenizer that belongs to these weights");
-    }
-    backend->embed(window, states.emplace_back(window.size() * model.settings.hidden));
-  }
-  return states;
-}
 
 /// Rows from all over a window, but for its first, whose values are huge and unlike the others'.
 std::vector<float> sample(std::span<const float> state, int64_t width) {
@@ -47,19 +32,16 @@ std::vector<TokenId> Corpus::targets() const {
 Pass::Pass(const Model& model, const Corpus& corpus, Compute compute, std::string_view stage,
            const Progress& progress) {
   const int64_t width = model.settings.hidden;
-  States states = embed(model, corpus, compute);
+  States states = embed_windows(model, corpus.windows, compute.pool);
   samples_.push_back(sample(states.front(), width));
   for (int layer = 0; layer < model.settings.layer_count; ++layer) {
     const Program program = lower(model, {layer, layer + 1, false, false});
     const std::unique_ptr<Backend> backend = make_backend(program, Precision::Standard, compute);
     for (std::vector<float>& state : states) {
-      const int64_t count = std::ssize(state) / width, batches = (count - 1) / backend->batch_tokens() + 1;
-      for (int64_t i = 0; i < batches; ++i) {
+      in_even_batches(std::ssize(state) / width, backend->batch_tokens(), [&](int64_t first, int64_t count) {
         if (progress) progress(stage, layer, model.settings.layer_count);
-        const int64_t first = count * i / batches, end = count * (i + 1) / batches;
-        backend->run_steps(0, program.steps.size(), first,
-                           std::span(state).subspan(first * width, (end - first) * width));
-      }
+        backend->run_steps(0, program.steps.size(), first, std::span(state).subspan(first * width, count * width));
+      });
     }
     samples_.push_back(sample(states.front(), width));
   }

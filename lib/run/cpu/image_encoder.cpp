@@ -10,6 +10,7 @@
 #include "lib/run/cpu/multiplier.h"
 #include "lib/run/cpu/rows.h"
 #include "lib/run/matrix_loader.h"
+#include "lib/support/batches.h"
 #include "quant/codec.h"
 
 namespace lfm {
@@ -48,13 +49,6 @@ struct Layer {
   Norm feed_forward_norm;
   Linear up, down;
 };
-
-/// Calls `body(first, count)` for batches of nearly equal size.
-template <class Body>
-void for_each_batch(int64_t rows, const Body& body) {
-  const int64_t batches = (rows - 1) / kBatchRows + 1;
-  for (int64_t i = 0; i < batches; ++i) body(rows * i / batches, rows * (i + 1) / batches - rows * i / batches);
-}
 
 }  // namespace
 
@@ -159,7 +153,7 @@ class ImageEncoder::Tower {
     const ImageSettings& image = settings_.image;
     const int64_t side = image.patch, pixel_step = planar_ ? 1 : Image::kChannels,
                   colour_step = planar_ ? side * side : 1;
-    for_each_batch(grid.area(), [&](int64_t first, int64_t count) {
+    in_even_batches(grid.area(), kBatchRows, [&](int64_t first, int64_t count) {
       multiply({patches_.into(hidden + first * settings_.width, count, true)}, [&](int64_t row, float* values) {
         const int64_t top = (first + row) / grid.width * side, left = (first + row) % grid.width * side;
         for (int64_t y = 0; y < side; ++y) {
@@ -181,7 +175,7 @@ class ImageEncoder::Tower {
     float* queries = queries_.reserve(rows * width);
     float* inner = inner_.reserve(std::min(rows, kBatchRows) * std::max(2 * width, settings_.inner));
     cache_.reserve(0, rows);
-    for_each_batch(rows, [&](int64_t first, int64_t count) {
+    in_even_batches(rows, kBatchRows, [&](int64_t first, int64_t count) {
       float *keys = inner, *values = inner + count * width;
       multiply({layer.query.into(queries + first * width, count), layer.key.into(keys, count),
                 layer.value.into(values, count)},
@@ -192,7 +186,7 @@ class ImageEncoder::Tower {
       });
     });
     attend(queries, rows);
-    for_each_batch(rows, [&](int64_t first, int64_t count) {
+    in_even_batches(rows, kBatchRows, [&](int64_t first, int64_t count) {
       float* batch = hidden + first * width;
       multiply({layer.out.into(batch, count, true)}, rows_of(queries + first * width, width));
       multiply({layer.up.into(inner, count)}, normed(batch, layer.feed_forward_norm));
@@ -226,7 +220,7 @@ class ImageEncoder::Tower {
     const int64_t merge = settings_.image.merge, across = grid.width / merge, tokens = grid.area() / (merge * merge),
                   width = settings_.width, inner_width = settings_.projector_inner;
     Vector result(tokens * settings_.output);
-    for_each_batch(tokens, [&](int64_t first, int64_t count) {
+    in_even_batches(tokens, kBatchRows, [&](int64_t first, int64_t count) {
       float* inner = inner_.reserve(count * inner_width);
       multiply({projector_up_.into(inner, count)}, [&](int64_t row, float* joined) {
         const int64_t top = (first + row) / across * merge, left = (first + row) % across * merge;
