@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <nlohmann/json.hpp>
+#include <utility>
 
 #include "formats/output_file.h"
 #include "lib/model/projector.h"
@@ -15,6 +16,11 @@ namespace {
 
 namespace fs = std::filesystem;
 
+void replace_with(OutputFile& file, std::string_view content) {
+  file.write(0, content);
+  file.commit(true);
+}
+
 class Verify final : public Command {
  public:
   std::vector<Argument> arguments() override {
@@ -22,15 +28,22 @@ class Verify final : public Command {
             {"--against", &against_, "The model that they were made from, or a saved reference"},
             {"--mmproj", &projector_, "A GGUF's vision file (default: the one beside it)"},
             {"--text", &text_, "A UTF-8 file to measure on, in place of the built-in text"},
-            {"--tokens", &options_.tokens, "Run at most this many tokens (default: 8192)"},
-            {"--context", &options_.context, "Cut the text into windows of this many tokens (default: 2048)"},
-            {"--skip", &options_.skip, "Leave the first N positions of each window unscored"},
+            {"--tokens", &tokens_, "Run at most this many tokens (default: 8192)"},
+            {"--context", &context_, "Cut the text into windows of this many tokens (default: 2048)"},
+            {"--skip", &skip_, "Leave the first N positions of each window unscored"},
             {"--save-reference", &save_, "Save what later runs need of the source, for use with --against"},
             {"--html", &html_, "Also write a page, with a plot of size against KL"}};
   }
 
   Outcome run(const Common& common) override {
     require_harmless_outputs();
+    // Opened before the long work, so that a name that cannot be written costs nothing.
+    std::optional<OutputFile> reference, page;
+    if (save_) reference.emplace(*save_);
+    if (html_) page.emplace(*html_);
+    options_.tokens = tokens_.value_or(options_.tokens);
+    options_.context = context_.value_or(options_.context);
+    options_.skip = skip_.value_or(options_.skip);
     options_.threads = common.threads;
     options_.device = common.device;
     if (projector_) options_.projector = locate(*projector_);
@@ -45,9 +58,11 @@ class Verify final : public Command {
       ProgressBar bar(common, ProgressBar::Unit::Items);
       options_.progress = bar.callback();
       Verifier verifier = make_verifier();
-      for (const Location& location : locations) results.push_back(verifier.verify(location));
-      if (save_) write_whole_file(*save_, verifier.save_reference());
+      // Each location is let go in turn, and with it the memory that holds a remote file.
+      for (Location& location : locations) results.push_back(verifier.verify(std::exchange(location, {})));
+      if (reference) replace_with(*reference, verifier.save_reference());
     }
+    warn_of_unused_windows(results);
     const bool passed = std::ranges::all_of(results, &Verification::passed);
     if (!common.json) {
       print_verifications(results);
@@ -58,7 +73,7 @@ class Verify final : public Command {
       for (const Verification& result : results) files.push_back(verification_json(result));
       print_json({{"passed", passed}, {"files", files}});
     }
-    if (html_) write_whole_file(*html_, verification_html(results));
+    if (page) replace_with(*page, verification_html(results));
     if (passed) return Outcome::Done;
     if (std::ranges::count(results, Verdict::Broken, &Verification::verdict) > 0) return Outcome::Failed;
     const Verification& unproven = *std::ranges::find(results, false, &Verification::passed);
@@ -80,17 +95,29 @@ class Verify final : public Command {
       throw Error(*save_, "this exists and is not a reference", "Choose another name");
     if (holds_data(html_) && !html_->ends_with(".html") && !html_->ends_with(".htm"))
       throw Error(*html_, "this exists and is not named as a page", "Choose a name that ends in .html");
+    if (save_ && html_ && fs::weakly_canonical(fs::absolute(*save_)) == fs::weakly_canonical(fs::absolute(*html_)))
+      throw Error(*html_, "two options name this file", "Choose another name");
   }
 
-  Verifier make_verifier() const {
+  void warn_of_unused_windows(std::span<const Verification> results) const {
+    const auto is_compared = [](const Verification& result) { return !result.against.empty(); };
+    const bool used_saved_text = against_ ? against_reference_ : std::ranges::any_of(results, is_compared);
+    if (!used_saved_text || !(tokens_ || context_ || skip_)) return;
+    print_warning(
+        "a saved reference or a bundle's record brings its own windows, so --tokens, --context and --skip did not "
+        "apply. Use --against with the source itself.");
+  }
+
+  Verifier make_verifier() {
     const std::optional<Location> source = against_ ? std::optional(locate(*against_)) : std::nullopt;
     const SourcePtr file = source && !source->file.empty() ? source->files->open(source->file) : nullptr;
-    const bool saved = file && is_reference(*file);
-    if (save_ && (!source || saved))
+    against_reference_ = file && is_reference(*file);
+    if (save_ && (!source || against_reference_))
       throw Error("--save-reference", "it needs the source itself", "Add --against SOURCE");
     if (!source) return Verifier(options_);
-    if (saved && text_) throw Error("--text", "a saved reference brings its own text", "Give the source itself");
-    if (saved) return {read_reference(*file), options_};
+    if (against_reference_ && text_)
+      throw Error("--text", "a saved reference brings its own text", "Give the source itself");
+    if (against_reference_) return {read_reference(*file), options_};
     Findings findings;
     Checkpoint checkpoint = open_checkpoint(*source, findings);
     findings.throw_first_error();
@@ -102,7 +129,9 @@ class Verify final : public Command {
 
   std::vector<std::string> files_;
   std::optional<std::string> against_, projector_, text_, save_, html_;
+  std::optional<int64_t> tokens_, context_, skip_;
   VerifyOptions options_;
+  bool against_reference_ = false;
 };
 
 const Register<Verify> kVerify("verify", "Test that a file works, and that it is its source's model",

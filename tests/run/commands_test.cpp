@@ -1,4 +1,4 @@
-// `run`, `tokenize` and `bench` as a user calls them.
+// `run`, `tokenize`, `bench` and `verify` as a user calls them.
 #include <nlohmann/json.hpp>
 
 #include "formats/json.h"
@@ -90,6 +90,22 @@ TEST_F(Commands, BenchGivesBothRates) {
   EXPECT_GT(result["prefill_tokens_per_second"], 0);
   EXPECT_GT(result["decode_tokens_per_second"], 0);
   EXPECT_GT(result["bandwidth_share"], 0);
+}
+
+TEST_F(Commands, MoreThreadsThanTheSystemGivesAreRefused) {
+#ifdef LFM_SANITIZED
+  GTEST_SKIP() << "a sanitizer's shadow memory exceeds the limit";
+#endif
+  expect_refusal("run tiny -p a --threads 1024", "Lower --threads", "ulimit -v 1000000;");
+}
+
+TEST_F(Commands, VerifySaysWhenItsOptionsCannotServe) {
+  const std::string save = "verify tiny --against tiny --tokens 32 --save-reference ";
+  expect_refusal(save + "r.html --html ./r.html", "two options name this file");
+  expect_refusal("verify ./absent.gguf --html nowhere/r.html", "cannot create");
+  EXPECT_EQ(run(save + "r").err, "");
+  EXPECT_EQ(run("verify tiny --against r").err, "");
+  EXPECT_NE(run("verify tiny --against r --skip 8").err.find("did not apply"), std::string::npos);
 }
 
 TEST_F(Commands, BadInputGetsOneLineAndStatusTwo) {
