@@ -119,9 +119,13 @@ class Convert final : public Command {
  private:
   ConvertOptions read_options(const Common& common) const {
     if (!output_ && !dry_run_) throw Error("command line", "there is no output", "Add -o model.gguf");
-    ConvertOptions options{
-        .output = output_.value_or("model.gguf"), .replace = force_, .verify = verify_, .threads = common.threads};
+    ConvertOptions options{.output = output_.value_or("model.gguf"),
+                           .replace = force_,
+                           .verify = verify_,
+                           .threads = common.threads,
+                           .device = common.device};
     for (const std::string& list : types_) {
+      if (list.empty()) throw Error("--type", "the value is empty", "Name a type, such as q4_k_m");
       std::istringstream names(list);
       for (std::string name; std::getline(names, name, ',');) options.recipes.push_back(preset(name));
     }
@@ -133,7 +137,7 @@ class Convert final : public Command {
     }
     for (const std::string& path : recipes_)
       options.recipes.push_back(parse_recipe(read_all(*open_local_file(path)), path));
-    read_calibration_options(common, options);
+    read_calibration_options(options);
     if (options.recipes.empty()) options.recipes.push_back(preset("source"));
     options.packaging.compress = compress_;
     if (split_size_) options.packaging.split_size = parse_size(*split_size_, "--split-size");
@@ -141,7 +145,7 @@ class Convert final : public Command {
     return options;
   }
 
-  void read_calibration_options(const Common& common, ConvertOptions& options) const {
+  void read_calibration_options(ConvertOptions& options) const {
     if (imatrix_) options.imatrix = open_local_file(*imatrix_);
     if (!calibrate_ && !size_ && !calibration_text_) {
       if (keep_types_ || calibration_tokens_ || save_recipe_ || save_imatrix_)
@@ -150,7 +154,7 @@ class Convert final : public Command {
     }
     CalibrationOptions& calibration = options.calibration.emplace();
     calibration.keep_types = keep_types_;
-    calibration.device = common.device;
+    calibration.makes_imatrix = save_imatrix_.has_value();
     calibration.most_tokens = calibration_tokens_.value_or(calibration.most_tokens);
     if (calibration.most_tokens < 1)
       throw Error("--calibration-tokens", "zero tokens calibrate nothing", "Give some thousands");
@@ -172,6 +176,7 @@ class Convert final : public Command {
     for (const auto& path : {output_, calibration_text_, imatrix_}) {
       if (path) taken.insert(resolved(*path));
     }
+    for (const std::string& path : recipes_) taken.insert(resolved(path));
     for (const Artifact& artifact : plan_conversion(source, model, options).artifacts)
       taken.insert(resolved(artifact.path));
     for (const auto& path : {save_recipe_, save_imatrix_}) {

@@ -81,7 +81,7 @@ void warn_of_requantizing(const std::vector<Artifact>& artifacts) {
 void print_types_by_role(const Artifact& artifact) {
   struct Row {
     std::string name;
-    std::map<double, std::pair<Type, int>> counts;  ///< By bits per value.
+    std::map<std::pair<double, Type>, int> counts;  ///< By bits per value.
   };
   std::map<Role, Row> roles;
   for (const PlannedTensor& planned : artifact.tensors) {
@@ -91,15 +91,12 @@ void print_types_by_role(const Artifact& artifact) {
     if (const size_t at = row.name.find(fmt::format(".{}.", planned.source.layer));
         row.counts.empty() && at != std::string::npos)
       row.name.erase(0, row.name.find('.', at + 1) + 1);
-    auto& [type, count] = row.counts[bits_per_value(planned.encoding.type)];
-    type = planned.encoding.type;
-    ++count;
+    ++row.counts[{bits_per_value(planned.encoding.type), planned.encoding.type}];
   }
   std::vector<std::vector<std::string>> rows;
   for (const auto& [role, row] : roles) {
     std::vector<std::string> parts;
-    for (const auto& [bits, entry] : row.counts)
-      parts.push_back(fmt::format("{} {}", entry.second, name_of(entry.first)));
+    for (const auto& [key, count] : row.counts) parts.push_back(fmt::format("{} {}", count, name_of(key.second)));
     rows.push_back({row.name, fmt::format("{}", fmt::join(parts, ", "))});
   }
   print_line();

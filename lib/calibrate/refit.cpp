@@ -2,17 +2,15 @@
 
 #include <algorithm>
 
+#include "lib/calibrate/layer.h"
 #include "lib/calibrate/metric.h"
 #include "lib/calibrate/moments.h"
-#include "lib/calibrate/stage.h"
 #include "lib/model/rescale.h"
 #include "lib/run/cpu/rows.h"
 #include "quant/codec.h"
 
 namespace lfm {
 namespace {
-
-constexpr int64_t kChunkRows = 2048;
 
 /// How far each matrix is fitted toward the source's outputs, rather than toward its own on the same inputs.
 constexpr float kPull = 0.5F;
@@ -48,30 +46,30 @@ class Fitter {
   /// `before` and `after` are the source's states around the step.
   void fit_step(Model model, int layer, const StepInputs& inputs, const States& before, const States& after) {
     {
-      const Stage stage(model, layer, compute_);
+      const LayerRunner runner(model, layer, compute_);
       Inputs read{{}, true};
       const std::vector<Weight> weights = weights_reading(model, layer, inputs.normed);
       if (std::ranges::any_of(weights, is_expert, &Weight::role)) {
-        observe(stage, inputs.step, inputs.normed, read);
+        observe(runner, inputs.step, inputs.normed, read);
       } else {
-        add_normed(stage, inputs.step, before, model.settings.hidden, read.moments[kShared]);
+        add_normed(runner, inputs.step, before, model.settings.hidden, read.moments[kShared]);
       }
       fit_all(model, weights, read);
     }
-    const Stage stage(model, layer, compute_);
+    const LayerRunner runner(model, layer, compute_);
     const std::vector<Weight> last = weights_reading(model, layer, inputs.inner);
-    if (stage.adds_product(inputs.step)) return fit_adder(model, stage, inputs, last.front(), after);
+    if (runner.adds_product(inputs.step)) return fit_adder(model, runner, inputs, last.front(), after);
     Inputs written{{}, false};
-    observe(stage, inputs.step, inputs.inner, written);
+    observe(runner, inputs.step, inputs.inner, written);
     fit_all(model, last, written);
-    const Stage finished(model, layer, compute_);
+    const LayerRunner finished(model, layer, compute_);
     for (std::vector<float>& state : states_) {
       tick_();
       finished.run(inputs.step, state);
     }
   }
 
-  void fit_ends(Model model, const Stage& head, const States& last) {
+  void fit_ends(Model model, const LayerRunner& head, const States& last) {
     std::vector<Weight> heads = {{Role::Head, kNoLayer, model.head()}};
     const Weight embedding{Role::Embedding, kNoLayer, *model.find(Role::Embedding)};
     const bool tied = model.find(Role::Head) == nullptr && !types_.contains({kNoLayer, Role::Head});
@@ -83,20 +81,20 @@ class Fitter {
   }
 
  private:
-  void add_normed(const Stage& stage, size_t step, const States& wanted, int64_t width, Moments& moments,
+  void add_normed(const LayerRunner& runner, size_t step, const States& wanted, int64_t width, Moments& moments,
                   bool pulls = true) {
     for (size_t window = 0; window < states_.size(); ++window) {
       tick_();
-      const std::vector<float> rows = stage.normed(step, states_[window]);
-      moments.add(rows, width, pulls ? difference(stage.normed(step, wanted[window]), rows) : std::vector<float>(),
+      const std::vector<float> rows = runner.normed(step, states_[window]);
+      moments.add(rows, width, pulls ? difference(runner.normed(step, wanted[window]), rows) : std::vector<float>(),
                   pool_);
     }
   }
 
-  void observe(const Stage& stage, size_t step, Input wanted, Inputs& into) {
+  void observe(const LayerRunner& runner, size_t step, Input wanted, Inputs& into) {
     for (std::vector<float> state : states_) {
       tick_();
-      stage.run(step, state, [&](Input input, int32_t expert, std::span<const float> rows, int64_t columns) {
+      runner.run(step, state, [&](Input input, int32_t expert, std::span<const float> rows, int64_t columns) {
         if (input == wanted) into.moments[expert].add(rows, columns, {}, pool_);
       });
     }
@@ -105,7 +103,7 @@ class Fitter {
   /// For a matrix whose product is added to the state as it is. The step runs with that matrix unrounded, and what the
   /// state then lacks of the source's is the matrix's to mend. Its inputs are kept, so that the step need not run
   /// again.
-  void fit_adder(Model& model, const Stage& stage, const StepInputs& inputs, const Weight& weight,
+  void fit_adder(Model& model, const LayerRunner& runner, const StepInputs& inputs, const Weight& weight,
                  const States& wanted) {
     const int64_t rows = weight.tensor.rows(), columns = weight.tensor.row_length();
     Inputs written{{}, false};
@@ -113,7 +111,7 @@ class Fitter {
     std::vector<float> values;
     for (size_t window = 0; window < states_.size(); ++window) {
       tick_();
-      stage.run(inputs.step, states_[window], [&](Input input, int32_t, std::span<const float> seen, int64_t) {
+      runner.run(inputs.step, states_[window], [&](Input input, int32_t, std::span<const float> seen, int64_t) {
         if (input == inputs.inner) values.assign(seen.begin(), seen.end());
       });
       written.moments[kShared].add(values, columns, difference(wanted[window], states_[window]), pool_);
@@ -142,26 +140,18 @@ class Fitter {
     for (Weight weight : weights) {
       const auto type = types_.find({weight.layer, weight.role});
       if (type == types_.end()) continue;
-      const Tensor source = weight.tensor;
-      const int64_t columns = source.row_length(), experts = is_expert(weight.role) ? source.shape.front() : 1,
-                    rows = source.rows() / experts;
-      weight.tensor = make_tensor(source, type->second, [&](MutableBytes bytes) {
-        for (int64_t first = 0, count = 0; first < source.rows(); first += count) {
-          tick_();
-          count = std::min(kChunkRows, rows - first % rows);
-          const auto expert = static_cast<int32_t>(is_expert(weight.role) ? first / rows : kShared);
-          if (!fittings.contains(expert)) {
-            Moments::Sums sums = std::move(inputs.moments[expert]).finish(pool_);
-            fittings.emplace(expert, Fitting{{std::move(sums.products), columns, sums.tokens,
-                                              weight.role == Role::Embedding ? kPlainShareOfTied : 0, pool_},
-                                             std::move(sums.misses)});
-          }
-          const Fitting& fitting = fittings.at(expert);
-          const Dense values = read_rows(source, first, count, pool_);
-          fitting.metric.fit(
-              values, {pull_on(values, first, fitting.misses, inputs.misses_inputs), leeway_}, type->second,
-              bytes.subspan(bytes_for(type->second, first * columns), bytes_for(type->second, count * columns)), pool_);
+      weight.tensor = rewritten(weight, type->second, pool_, [&](const WeightRows& rows) {
+        tick_();
+        if (!fittings.contains(rows.expert)) {
+          Moments::Sums sums = std::move(inputs.moments[rows.expert]).finish(pool_);
+          fittings.emplace(rows.expert, Fitting{{std::move(sums.products), rows.values.columns, sums.tokens,
+                                                 weight.role == Role::Embedding ? kPlainShareOfTied : 0, pool_},
+                                                std::move(sums.misses)});
         }
+        const Fitting& fitting = fittings.at(rows.expert);
+        fitting.metric.fit(rows.values,
+                           {pull_on(rows.values, rows.first, fitting.misses, inputs.misses_inputs), leeway_},
+                           type->second, rows.bytes, pool_);
       });
       deliver_(weight);
       replace(model, weight.layer, weight.role, weight.tensor);
@@ -191,15 +181,9 @@ class Fitter {
 /// The model with a layer's matrices computed once and held in BF16, which runs fastest and is all but exact.
 Model with_layer_held(Model model, int layer, ThreadPool& pool) {
   for (Weight& weight : model.weights) {
-    if (weight.layer != layer) continue;
-    if (!is_quantizable(weight.role)) continue;
-    const Tensor source = weight.tensor;
-    weight.tensor = make_tensor(source, Type::BF16, [&](MutableBytes bytes) {
-      for (int64_t first = 0; first < source.rows(); first += kChunkRows) {
-        const Dense values = read_rows(source, first, std::min(kChunkRows, source.rows() - first), pool);
-        encode({Type::BF16}, values.values, bytes.subspan(2 * first * values.columns, 2 * values.values.size()));
-      }
-    });
+    if (weight.layer != layer || !is_quantizable(weight.role)) continue;
+    weight.tensor = rewritten(weight, Type::BF16, pool,
+                              [](const WeightRows& rows) { encode({Type::BF16}, rows.values.values, rows.bytes); });
   }
   return model;
 }
@@ -207,12 +191,12 @@ Model with_layer_held(Model model, int layer, ThreadPool& pool) {
 }  // namespace
 
 Activities refit(const Model& source, const Model& rescaled, const Windows& windows, std::span<const Types> outputs,
-                 const Deliver& deliver, Compute compute, const Progress& progress) {
+                 const Deliver& deliver, Watch watch, Compute compute, const Progress& progress) {
   int layer = 0;
   const auto tick = [&] {
     if (progress) progress("calibrating", layer, source.settings.layer_count + 1);
   };
-  States states = embed(source, windows, compute);
+  States states = embed_windows(source, windows, compute.pool);
   std::vector<Fitter> fitters;
   for (size_t i = 0; i < outputs.size(); ++i)
     fitters
@@ -221,25 +205,31 @@ Activities refit(const Model& source, const Model& rescaled, const Windows& wind
         .start(source, states);
 
   Activities activities;
+  LayerRunner::Observer observer;
+  if (watch == Watch::All || source.settings.has(FeedForward::Routed)) {
+    observer = [&](Input input, int32_t expert, std::span<const float> rows, int64_t /*columns*/) {
+      if (watch == Watch::All || (expert != kShared && input == input_of(Role::ExpertDown)))
+        add_activity(source, layer, input, expert, rows, {}, activities);
+    };
+  }
   for (; layer < source.settings.layer_count; ++layer) {
-    const Stage stage(with_layer_read(source, layer), layer, compute);
+    const LayerRunner runner(with_layer_read(source, layer), layer, compute);
     const Model held = with_layer_held(rescaled, layer, compute.pool);
-    for (const StepInputs& inputs : stage.steps()) {
+    for (const StepInputs& inputs : runner.steps()) {
       const States before = states;
       for (std::vector<float>& state : states) {
         tick();
-        stage.run(inputs.step, state,
-                  [&](Input input, int32_t expert, std::span<const float> rows, int64_t /*columns*/) {
-                    add_activity(source, layer, input, expert, rows, {}, activities);
-                  });
+        runner.run(inputs.step, state, observer);
       }
       for (Fitter& fitter : fitters) fitter.fit_step(held, layer, inputs, before, states);
     }
   }
-  const Stage source_head(source, kNoLayer, compute);
-  for (const std::vector<float>& state : states)
-    add_activity(source, kNoLayer, Input::FinalNorm, kShared, source_head.normed(0, state), {}, activities);
-  const Stage head(rescaled, kNoLayer, compute);
+  if (watch == Watch::All) {
+    const LayerRunner source_head(source, kNoLayer, compute);
+    for (const std::vector<float>& state : states)
+      add_activity(source, kNoLayer, Input::FinalNorm, kShared, source_head.normed(0, state), {}, activities);
+  }
+  const LayerRunner head(rescaled, kNoLayer, compute);
   for (Fitter& fitter : fitters) fitter.fit_ends(rescaled, head, states);
   return activities;
 }

@@ -13,9 +13,12 @@ namespace lfm {
 /// Takes each finished matrix, with the index of the types that it was made for.
 using Deliver = std::function<void(size_t output, const Weight& weight)>;
 
+/// The source's matrices whose activity is wanted.
+enum class Watch { All, ExpertDown };
+
 /// Rounds `rescaled`, which computes what `source` does, once for each of `outputs`. Matrices that those do not list
-/// stay as they are. Returns the activity of the source's matrices.
+/// stay as they are. Returns the activity that `watch` asks for.
 Activities refit(const Model& source, const Model& rescaled, const Windows& windows, std::span<const Types> outputs,
-                 const Deliver& deliver, Compute compute, const Progress& progress);
+                 const Deliver& deliver, Watch watch, Compute compute, const Progress& progress);
 
 }  // namespace lfm

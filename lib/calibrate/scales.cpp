@@ -4,7 +4,7 @@
 #include <cmath>
 
 #include "lib/calibrate/kernels.h"
-#include "lib/calibrate/stage.h"
+#include "lib/calibrate/weights.h"
 
 namespace lfm {
 namespace {

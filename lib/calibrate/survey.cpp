@@ -4,10 +4,10 @@
 #include <cmath>
 
 #include "lib/calibrate/kernels.h"
+#include "lib/calibrate/layer.h"
 #include "lib/calibrate/metric.h"
 #include "lib/calibrate/moments.h"
 #include "lib/calibrate/scales.h"
-#include "lib/calibrate/stage.h"
 #include "lib/run/cpu/rows.h"
 #include "quant/codec.h"
 
@@ -15,8 +15,8 @@ namespace lfm {
 namespace {
 
 constexpr int64_t kObservedWindows = 28, kObservedTokens = 128, kProbeWindows = 4, kProbeTokens = 96;
-/// A matrix is rounded this many rows at a time, and the types are compared on a few.
-constexpr int64_t kChunkRows = 2048, kComparedRows = 32, kComparedExperts = 2;
+/// The types are compared on a few rows of each matrix.
+constexpr int64_t kComparedRows = 32, kComparedExperts = 2;
 
 /// One matrix's part in a probe.
 struct Part {
@@ -58,42 +58,42 @@ class Surveyor {
         junctions_(junctions_of(model)) {
     Windows observed = spread_over(windows, kObservedWindows);
     for (std::vector<TokenId>& window : observed) window.resize(std::min(std::ssize(window), kObservedTokens));
-    observed_ = embed(model, observed, compute);
+    observed_ = embed_windows(model, observed, pool_);
     if (!options.sensitivities) return;
     // The probes take the ends of windows, which the rounding has not been fitted to.
     Windows probed = spread_over(windows, kProbeWindows);
     for (std::vector<TokenId>& window : probed)
       window.erase(window.begin() + 1, window.end() - std::min<int64_t>(std::ssize(window) - 1, kProbeTokens - 1));
-    reference_ = embed(model, probed, compute);
+    reference_ = embed_windows(model, probed, pool_);
     probe_embedding();
   }
 
   void add_layer(int layer, const std::function<void()>& tick) {
     model_ = with_layer_read(source_, layer);
-    const Stage stage(model_, layer, compute_);
-    for (const StepInputs& inputs : stage.steps()) {
+    const LayerRunner runner(model_, layer, compute_);
+    for (const StepInputs& inputs : runner.steps()) {
       Observed observed;
       for (std::vector<float>& state : observed_) {
         tick();
-        stage.run(inputs.step, state, [&](Input input, int32_t expert, std::span<const float> rows, int64_t columns) {
+        runner.run(inputs.step, state, [&](Input input, int32_t expert, std::span<const float> rows, int64_t columns) {
           observe(observed, layer, input, expert, rows, columns);
         });
       }
       for (Probe& probe : probes_) {
         tick();
-        for (std::vector<float>& state : probe.states) stage.run(inputs.step, state);
+        for (std::vector<float>& state : probe.states) runner.run(inputs.step, state);
       }
       const States before = reference_;
-      for (std::vector<float>& state : reference_) stage.run(inputs.step, state);
+      for (std::vector<float>& state : reference_) runner.run(inputs.step, state);
       Probe probe{reference_};
       for (const Input input : {inputs.normed, inputs.inner}) {
         study(layer, input, observed, [&](const Model& changed, Part part) {
           tick();
-          const Stage changed_stage(changed, layer, compute_);
+          const LayerRunner changed_runner(changed, layer, compute_);
           part.disturbance = 0;
           for (size_t window = 0; window < before.size(); ++window) {
             std::vector<float> change = before[window];
-            changed_stage.run(inputs.step, change);
+            changed_runner.run(inputs.step, change);
             cpu::add_scaled(reference_[window].data(), -1, std::ssize(change), change.data());
             cpu::add_scaled(change.data(), 1, std::ssize(change), probe.states[window].data());
             part.disturbance += disturbance_of(change, reference_[window], model_.settings.hidden);
@@ -106,16 +106,16 @@ class Surveyor {
   }
 
   Survey finish(const std::function<void()>& tick) {
-    const Stage head(model_, kNoLayer, compute_);
+    const LayerRunner head(model_, kNoLayer, compute_);
     Observed observed;
     for (const std::vector<float>& state : observed_)
       observe(observed, kNoLayer, Input::FinalNorm, kShared, head.normed(0, state), model_.settings.hidden);
     States right;
     for (const std::vector<float>& state : reference_) right.push_back(head.logits(state));
     Survey result;
-    const auto score = [&](const Probe& probe, const Stage& stage) {
+    const auto score = [&](const Probe& probe, const LayerRunner& runner) {
       tick();
-      const double loss = divergence(right, probe.states, stage);
+      const double loss = divergence(right, probe.states, runner);
       double disturbance = 1e-30;
       for (const Part& part : probe.parts) disturbance += part.disturbance;
       for (const Part& part : probe.parts) {
@@ -129,7 +129,7 @@ class Surveyor {
     };
     for (const Probe& probe : probes_) score(probe, head);
     study(kNoLayer, Input::FinalNorm, observed, [&](const Model& changed, Part part) {
-      score({reference_, {std::move(part)}}, Stage(changed, kNoLayer, compute_));
+      score({reference_, {std::move(part)}}, LayerRunner(changed, kNoLayer, compute_));
     });
     // In a record, the head's junction stands first.
     std::ranges::stable_sort(rescalings_, {}, [](const Rescaling& rescaling) { return rescaling.junction.layer; });
@@ -169,23 +169,16 @@ class Surveyor {
 
     std::map<int32_t, Metric> metrics;
     for (const Weight& weight : weights) {
-      const Tensor& tensor = weight.tensor;
-      const int64_t columns = tensor.row_length(), experts = is_expert(weight.role) ? tensor.shape.front() : 1;
       Part part = part_for(weight);
       if (part.options.empty()) continue;
-      const Tensor rounded = make_tensor(tensor, Type::BF16, [&](MutableBytes bytes) {
-        for (int32_t expert = 0; expert < experts; ++expert) {
-          const std::vector<float> factors = factors_of(weight, expert, std::span(rescalings_).subspan(earlier));
-          const int32_t own = is_expert(weight.role) ? expert : kShared;
-          if (!metrics.contains(own)) metrics.emplace(own, metric_of(observed[{input, own}], factors));
-          const int64_t rows = tensor.rows() / experts;
-          for (int64_t first = expert * rows; first < (expert + 1) * rows; first += kChunkRows) {
-            Dense values = read_rows(tensor, first, std::min(kChunkRows, (expert + 1) * rows - first), pool_);
-            round(values, factors, metrics.at(own),
-                  first == expert * rows && expert < kComparedExperts ? &part.options : nullptr);
-            encode({Type::BF16}, values.values, bytes.subspan(2 * first * columns, 2 * values.values.size()));
-          }
-        }
+      const Tensor rounded = rewritten(weight, Type::BF16, pool_, [&](WeightRows rows) {
+        const std::vector<float> factors =
+            factors_of(weight, std::max(rows.expert, 0), std::span(rescalings_).subspan(earlier));
+        if (!metrics.contains(rows.expert))
+          metrics.emplace(rows.expert, metric_of(observed[{input, rows.expert}], factors));
+        round(rows.values, factors, metrics.at(rows.expert),
+              rows.first == 0 && rows.expert < kComparedExperts ? &part.options : nullptr);
+        encode({Type::BF16}, rows.values.values, rows.bytes);
       });
       make_relative(part.options);
       Model changed = model_;
@@ -264,7 +257,7 @@ class Surveyor {
     values = std::move(scaled);
   }
 
-  double divergence(const States& right, const States& states, const Stage& head) const {
+  double divergence(const States& right, const States& states, const LayerRunner& head) const {
     const int64_t width = model_.settings.vocabulary;
     double sum = 0, count = 0;
     for (size_t window = 0; window < states.size(); ++window) {

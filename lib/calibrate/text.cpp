@@ -72,12 +72,6 @@ Windows calibration_windows(const Model& model, const Tokenizer& tokenizer, std:
     throw Error(where, fmt::format("{} tokens are too few to calibrate on", token_count(windows)),
                 "Give some thousands, or use the built-in text");
   }
-  for (const std::vector<TokenId>& window : windows) {
-    if (const TokenId last = std::ranges::max(window); last >= model.settings.vocabulary) {
-      throw Error(model.where, fmt::format("the embedding has no row for token {}", last),
-                  "Use the tokenizer that belongs to these weights");
-    }
-  }
   return windows;
 }
 

@@ -2,7 +2,6 @@
 
 #include <map>
 
-#include "formats/gguf.h"
 #include "formats/memory_files.h"
 
 namespace lfm {
@@ -29,8 +28,7 @@ std::vector<Verification> verify_outputs(std::span<const Artifact> artifacts, st
                                          Verifier& verifier) {
   std::vector<Verification> results;
   for (size_t i = 0; i < artifacts.size(); ++i) {
-    if (artifacts[i].is_projector) continue;
-    if (const auto split = SplitName::parse(artifacts[i].path.string()); split && split->part > 1) continue;
+    if (artifacts[i].is_companion) continue;
     const Location location = location_of(i, artifacts, sinks);
     results.push_back(verifier.verify(location));
     if (artifacts[i].container != Container::Bundle || !results.back().passed()) continue;

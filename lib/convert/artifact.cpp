@@ -95,8 +95,7 @@ Artifact lay_out_projector(const Checkpoint& source, const Plan& plan, const std
   Artifact artifact{.path = projector_path(model),
                     .container = Container::Gguf,
                     .type = lowercase(name_of(type)),
-                    .tensors = plan.projector,
-                    .is_projector = true};
+                    .tensors = plan.projector};
   lay_out_gguf(artifact, projector_metadata_for(source, plan, type));
   return artifact;
 }

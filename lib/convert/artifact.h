@@ -34,8 +34,7 @@ struct Artifact {
   StringMap assets;
   BundleInfo bundle;
   bool compress = false;
-  bool is_companion = false;  ///< A further file of the model before it.
-  bool is_projector = false;  ///< The mmproj file of the GGUF before it.
+  bool is_companion = false;  ///< A later part, or the mmproj file, of the model before it.
 
   uint64_t tensor_bytes() const;
   /// With a folder's other files.

@@ -109,7 +109,7 @@ void require_calibratable(const Model& model, const CalibrationTarget& target, c
 
 std::vector<CalibratedOutput> calibrate(const Checkpoint& source, Model model,
                                         std::span<const CalibrationTarget> targets, const CalibrationOptions& options,
-                                        const Activities* imatrix, const OutputFile& spill, int threads,
+                                        const Activities* imatrix, const OutputFile& spill, Compute compute,
                                         const Progress& progress, CalibrationReport& report) {
   auto started = std::chrono::steady_clock::now();
   model = with_calibration(std::move(model), "");
@@ -119,8 +119,6 @@ std::vector<CalibratedOutput> calibrate(const Checkpoint& source, Model model,
       model, tokenizer, options.text ? read_all(*options.text) : built_in_calibration_text(tokenizer.vocabulary()),
       text_name, options.most_tokens);
   report = {.tokens = token_count(windows), .windows = std::ssize(windows)};
-  ThreadPool pool(threads);
-  const Compute compute(pool, options.device);
 
   const bool measures = std::ranges::any_of(
       targets, [&](const CalibrationTarget& target) { return chooses_types(target.recipe, options); });
@@ -161,10 +159,13 @@ std::vector<CalibratedOutput> calibrate(const Checkpoint& source, Model model,
   const Deliver deliver = [&](size_t output, const Weight& weight) {
     spill.write(outputs[output].model.find(weight.role, weight.layer)->offset, weight.tensor.mapped());
   };
-  const Activities activities = refit(model, rescaled, windows, types, deliver, compute, progress);
+  const Activities activities = refit(model, rescaled, windows, types, deliver,
+                                      options.makes_imatrix ? Watch::All : Watch::ExpertDown, compute, progress);
   report.coverage = coverage_of(activities);
-  report.imatrix = write_imatrix(activities, model, std::filesystem::path(text_name).filename(), report.windows,
-                                 std::ssize(windows.front()));
+  if (options.makes_imatrix) {
+    report.imatrix = write_imatrix(activities, model, std::filesystem::path(text_name).filename(), report.windows,
+                                   std::ssize(windows.front()));
+  }
   report.fit_seconds = seconds_since(started);
   return outputs;
 }

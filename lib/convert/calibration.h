@@ -21,7 +21,7 @@ struct CalibrationOptions {
   /// A preset normally gives only the size, and measurement the types. A recipe file always keeps its types.
   bool keep_types = false;
   std::optional<uint64_t> size;  ///< Of each output, in place of its preset's.
-  Device device = Device::Cpu;
+  bool makes_imatrix = false;
 };
 
 /// How many tokens the routed experts saw.
@@ -34,7 +34,7 @@ struct CalibrationReport {
   double survey_seconds = 0, fit_seconds = 0;
   Coverage coverage;
   std::vector<Recipe> recipes;  ///< For each output, with the types that it got.
-  std::string imatrix;          ///< The content of an imatrix file for the source.
+  std::string imatrix;          ///< The content of an imatrix file for the source, if one was asked for.
 };
 
 struct CalibratedOutput {
@@ -56,7 +56,7 @@ void require_calibratable(const Model& model, const CalibrationTarget& target, c
 /// The rounded matrices wait in `spill`, which must outlive the result. `imatrix` may be null.
 std::vector<CalibratedOutput> calibrate(const Checkpoint& source, Model model,
                                         std::span<const CalibrationTarget> targets, const CalibrationOptions& options,
-                                        const Activities* imatrix, const OutputFile& spill, int threads,
+                                        const Activities* imatrix, const OutputFile& spill, Compute compute,
                                         const Progress& progress, CalibrationReport& report);
 
 }  // namespace lfm

@@ -162,8 +162,9 @@ Conversion plan_conversion(const Checkpoint& source, const Model& model, const C
 
 Converted convert(const Checkpoint& source, Model model, const ConvertOptions& options, const Progress& progress) {
   drop_redundant_head(model);
+  const bool is_gguf = container_of(output_path(options, options.recipes.at(0))) == Container::Gguf;
   // Calibration and an imatrix must see the columns in the output's order.
-  model = with_tiled_heads(std::move(model), container_of(options.output) == Container::Gguf);
+  model = with_tiled_heads(std::move(model), is_gguf);
   Converted result{plan_conversion(source, model, options).artifacts};
   const std::vector<Artifact>& artifacts = result.artifacts;
   const auto check_outputs = [&](int copies) {
@@ -171,27 +172,30 @@ Converted convert(const Checkpoint& source, Model model, const ConvertOptions& o
     check_free_space(artifacts, copies);
   };
   check_outputs(options.calibration ? 2 : 1);
-  if (container_of(options.output) == Container::Gguf) {
+  if (is_gguf) {
     for (const Recipe& recipe : options.recipes) require_no_stale_projector(model, output_path(options, recipe));
   }
   const std::optional<Activities> imatrix =
       options.imatrix ? std::optional(read_imatrix(options.imatrix, model)) : std::nullopt;
   if (options.verify && options.packaging.part)
     throw Error("--verify", "one part of a split model cannot be run", "Use `lfmtool verify` once all parts are there");
-  if (source.bundle && options.calibration) require_checksums(*source.bundle, available_cpus(), progress);
-  // Both read the weights several times.
-  if (source.location.remote && (options.calibration || options.verify)) model = resident(std::move(model), progress);
   std::optional<Verifier> verifier;
-  if (options.verify) verifier.emplace(source, model, VerifyOptions{.threads = options.threads, .progress = progress});
+  if (options.verify) {
+    verifier.emplace(source, model,
+                     VerifyOptions{.threads = options.threads, .progress = progress, .device = options.device});
+  }
   const int threads =
       options.threads > 0 ? options.threads : std::max(available_cpus(), source.location.remote ? kRemoteThreads : 1);
 
   std::optional<OutputFile> spill;
   if (options.calibration) {
+    hold_remote_files(source, progress);
+    if (source.bundle) require_checksums(*source.bundle, threads, progress);
+    ThreadPool pool(options.threads);
     spill.emplace(artifacts.front().path.string() + ".rounded");
     const std::vector<CalibratedOutput> outputs =
         calibrate(source, model, targets_of(source, options), *options.calibration, imatrix ? &*imatrix : nullptr,
-                  *spill, options.threads, progress, result.calibration.emplace());
+                  *spill, {pool, options.device}, progress, result.calibration.emplace());
     result.artifacts = lay_out_all(source, outputs, options);
     check_outputs(1);
   }

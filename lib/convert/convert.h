@@ -19,6 +19,7 @@ struct ConvertOptions {
   bool replace = false;
   bool verify = false;  ///< Outputs get their names only if they all pass against the source.
   int threads = 0;
+  Device device = Device::Cpu;  ///< Where calibration and verification run the model.
   std::optional<CalibrationOptions> calibration;
   SourcePtr imatrix;  ///< One of llama.cpp's, or null.
 };

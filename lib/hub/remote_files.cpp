@@ -130,6 +130,10 @@ void RemoteFile::read(uint64_t offset, MutableBytes out) const {
   if (const uint64_t total = size(); offset > total || out.size() > total - offset) {
     throw Error(name(), fmt::format("the file is truncated: it ends after {} bytes", total), "Get a whole copy");
   }
+  if (is_held_) {
+    std::ranges::copy(mapped(offset, out.size()), out.begin());
+    return;
+  }
   if (const std::lock_guard lock(mutex_); !out.empty()) {
     if (failure_) std::rethrow_exception(failure_);
     if (range_ignored_ && offset + out.size() > prefix_end_) {
@@ -155,6 +159,18 @@ void RemoteFile::read(uint64_t offset, MutableBytes out) const {
     }
   }
   if (!out.empty()) Download(resource_, offset, offset + out.size()).read(out);
+}
+
+Bytes RemoteFile::mapped(uint64_t offset, uint64_t size) const {
+  if (!is_held_ || offset > whole_.size() || size > whole_.size() - offset) return {};
+  return std::as_bytes(std::span(whole_)).subspan(offset, size);
+}
+
+void RemoteFile::hold(std::string content) const {
+  const std::lock_guard lock(mutex_);
+  if (is_held_) return;
+  whole_ = std::move(content);
+  is_held_ = true;
 }
 
 SourcePtr RemoteFiles::open(const std::string& path) const {

@@ -1,6 +1,7 @@
 // Files behind URLs, as byte sources.
 #pragma once
 
+#include <atomic>
 #include <map>
 #include <memory>
 #include <mutex>
@@ -22,6 +23,11 @@ class RemoteFile final : public ByteSource {
   uint64_t size() const override;
   std::string version() const override { return resource_.version(); }
   void read(uint64_t offset, MutableBytes out) const override;
+  Bytes mapped(uint64_t offset, uint64_t size) const override;
+
+  /// Serves every later read from `content`, which is the whole file. Only the first call counts.
+  void hold(std::string content) const;
+  bool is_held() const { return is_held_; }
 
   /// Requests the first `bytes`, unless that has been done. Throws what the first request threw, every time.
   void start(uint64_t bytes) const;
@@ -33,7 +39,8 @@ class RemoteFile final : public ByteSource {
   mutable std::optional<uint64_t> size_;
   mutable std::exception_ptr failure_;
   mutable std::optional<Download> download_;  ///< Of [prefix_.size(), prefix_end_).
-  mutable std::string prefix_;
+  mutable std::string prefix_, whole_;
+  mutable std::atomic<bool> is_held_ = false;
   mutable uint64_t prefix_end_ = 0;
   mutable bool range_ignored_ = false, web_page_ = false;
 };

@@ -3,44 +3,53 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <mutex>
 
-#include "lib/check/chunks.h"
-#include "lib/model/views.h"
+#include "lib/hub/remote_files.h"
+#include "lib/support/thread_pool.h"
 
 namespace lfm {
+namespace {
+
+constexpr uint64_t kReadBytes = 8 << 20;
+constexpr int kReadsInFlight = 16;
+
+double memory_bytes() {
+  return static_cast<double>(sysconf(_SC_PHYS_PAGES)) * static_cast<double>(sysconf(_SC_PAGESIZE));
+}
+
+}  // namespace
 
 bool fits_in_memory(const Model& model, double share) {
   double bytes = 0;
   for (const Weight& weight : model.weights) bytes += static_cast<double>(weight.tensor.bytes);
-  return bytes < share * static_cast<double>(sysconf(_SC_PHYS_PAGES)) * static_cast<double>(sysconf(_SC_PAGESIZE));
+  return bytes < share * memory_bytes();
 }
 
-Model resident(Model model, const Progress& progress) {
-  constexpr int kReadsInFlight = 16;
-  const auto is_held = [](const Weight& weight) { return !weight.tensor.mapped().empty(); };
-  if (!fits_in_memory(model, 1.0 / 3) || std::ranges::all_of(model.weights, is_held)) return model;
-  std::vector<Tensor> tensors;
-  std::vector<std::string> contents;
-  for (const Weight& weight : model.weights) {
-    const std::optional<ValueMap> map = map_of(weight.tensor);
-    tensors.push_back(map ? map_values(weight.tensor, inverse(*map)) : weight.tensor);
-    contents.emplace_back(tensors.back().bytes, '\0');
+void hold_remote_files(const Checkpoint& checkpoint, const Progress& progress) {
+  std::vector<const RemoteFile*> files;
+  double total = 0;
+  for (const SourcePtr& source : checkpoint.weight_files) {
+    const auto* file = dynamic_cast<const RemoteFile*>(source.get());
+    if (file == nullptr || file->is_held()) continue;
+    files.push_back(file);
+    total += static_cast<double>(file->size());
   }
+  if (files.empty() || total > memory_bytes() / 3) return;
   ThreadPool pool(kReadsInFlight);
-  for_each_chunk(tensors, pool, "fetching weights", progress, [&](const RowChunk& chunk, int /*thread*/) {
-    const Tensor& tensor = tensors[chunk.tensor];
-    const MutableBytes content = std::as_writable_bytes(std::span(contents[chunk.tensor]));
-    tensor.read_rows(chunk.first_row,
-                     content.subspan(chunk.first_row * tensor.row_bytes(), bytes_for(tensor.type, chunk.values)));
-  });
-  for (size_t i = 0; i < tensors.size(); ++i) {
-    Tensor& tensor = tensors[i];
-    tensor.source = memory_source(tensor.source->name(), std::move(contents[i]));
-    tensor.offset = 0;
-    const std::optional<ValueMap> map = map_of(model.weights[i].tensor);
-    model.weights[i].tensor = map ? map_values(tensor, *map) : tensor;
+  std::mutex mutex;
+  uint64_t done = 0;
+  for (const RemoteFile* file : files) {
+    std::string content(file->size(), '\0');
+    const MutableBytes bytes = std::as_writable_bytes(std::span(content));
+    pool.for_each((bytes.size() + kReadBytes - 1) / kReadBytes, [&](int64_t piece, int /*thread*/) {
+      const uint64_t offset = piece * kReadBytes, size = std::min(kReadBytes, bytes.size() - offset);
+      file->read(offset, bytes.subspan(offset, size));
+      const std::lock_guard lock(mutex);
+      if (progress) progress("fetching weights", done += size, static_cast<uint64_t>(total));
+    });
+    file->hold(std::move(content));
   }
-  return model;
 }
 
 }  // namespace lfm

@@ -113,7 +113,6 @@ class Verifier::Job {
     if (reference_ == nullptr && checkpoint.bundle) attempt(result_.tensors, [&] { load_record(); });
     if (reference_ != nullptr) result_.against = reference_->name;
 
-    if (checkpoint.location.remote && file_.model) file_.model = resident(*std::move(file_.model), progress_);
     structure();
     text();
     timed(result_.tensors, &Job::tensors);
@@ -377,7 +376,8 @@ Verifier::Verifier(const Checkpoint& source, Model model, VerifyOptions options)
     (*profile)["template"] = template_profile(tokenizer->vocabulary());
     (*profile)["tokenizer"] = tokenizer_profile(*tokenizer);
   }
-  if (source.location.remote) model = resident(std::move(model), options_.progress);
+  // A draft is never run, and its target's weights count among its files.
+  if (model.family->purpose != Purpose::Draft) hold_remote_files(source, options_.progress);
   drop_redundant_head(model);
   (*profile)["settings"] = settings_profile(model, source.container);
   if (model.vision) (*profile)[kSeesKey] = true;
@@ -385,7 +385,11 @@ Verifier::Verifier(const Checkpoint& source, Model model, VerifyOptions options)
   source_.emplace(Source{std::move(model), tokenizer});
 }
 
-Verification Verifier::verify(const Location& file) { return Job(*this, file).run(); }
+Verification Verifier::verify(const Location& file) {
+  Findings found_again;  // The job opens the same files, and reports what is wrong with them.
+  if (file.remote) hold_remote_files(open_checkpoint(file, found_again), options_.progress);
+  return Job(*this, file).run();
+}
 
 const Pass& Verifier::source_pass() {
   Source& source = source_.value();

@@ -2,6 +2,7 @@
 #include <set>
 #include <sstream>
 
+#include "lib/calibrate/layer.h"
 #include "lib/calibrate/text.h"
 #include "lib/model/rescale.h"
 #include "lib/verify/probes.h"
@@ -213,8 +214,30 @@ TEST_F(Calibrating, ASavedFileNeverReplacesTheSourceOrAnOutput) {
     EXPECT_NE(printed.err.find("would replace the input"), std::string::npos) << printed.err;
   }
   EXPECT_TRUE(read_file(dir / "model/model.safetensors") == read_file(kTiny / "model.safetensors"));
-  const Printed printed = attempt("-o x.gguf --type q4_0,q2_k --calibrate --force --save-imatrix x-Q2_K.gguf");
-  EXPECT_NE(printed.err.find("two options name this file"), std::string::npos) << printed.err;
+  write_file(dir / "mix.ini", "[recipe]\nname = mix\ndefault = q4_0\n");
+  for (const std::string arguments :
+       {"--type q4_0,q2_k --save-imatrix x-Q2_K.gguf", "--recipe mix.ini --save-imatrix mix.ini"}) {
+    const Printed printed = attempt("-o x.gguf --calibrate --force " + arguments);
+    EXPECT_NE(printed.err.find("two options name this file"), std::string::npos) << printed.err;
+  }
+}
+
+TEST_F(Calibrating, StopsCleanlyWhereverItIsInterrupted) {
+  const Checkpoint source = open_checkpoint(kTiny.string());
+  const ConvertOptions options{.output = dir / "c.gguf",
+                               .recipes = {preset("q4_0")},
+                               .threads = 1,
+                               .calibration = CalibrationOptions{.most_tokens = 64}};
+  for (const std::string_view wanted : {"surveying", "calibrating"}) {
+    for (const int ticks : {1, 2, 3, 4, 8}) {
+      int seen = 0;
+      const Progress interrupt = [&](std::string_view stage, uint64_t /*done*/, uint64_t /*total*/) {
+        if (stage == wanted && ++seen == ticks) throw Cancelled();
+      };
+      EXPECT_THROW(convert(source, describe_model(source), options, interrupt), Cancelled);
+    }
+  }
+  EXPECT_TRUE(fs::is_empty(dir.path()));
 }
 
 TEST_F(Calibrating, WhatCannotWorkIsRefusedBeforeAnyFileIsWritten) {

@@ -7,6 +7,7 @@
 #include <set>
 
 #include "lib/convert/importance.h"
+#include "lib/verify/verify.h"
 #include "tests/convert/models.h"
 #include "tests/hub/test_hub.h"
 #include "tests/support/program.h"
@@ -243,6 +244,52 @@ TEST_F(Outputs, AnInterruptedRemoteJobCarriesOnWhereItStopped) {
   remote(url, "d.lfm", "f32");
   EXPECT_FALSE(result.resumed);
   EXPECT_EQ(entries(), 10);
+}
+
+TEST_F(Outputs, VerifyingOrCalibratingFetchesARemoteFileOnce) {
+  TestHub hub;
+  const fs::path bundle = convert(tiny, "source.lfm");
+  hub.files["m.lfm"] = read_file(bundle);
+  const auto expect_one_fetch = [&](const std::function<void(const Location&)>& job) {
+    const Location location = locate("acme/model/m.lfm", hub.settings());
+    job(location);
+    EXPECT_LT(location.transfer().bytes, 1.3 * static_cast<double>(fs::file_size(bundle)));
+  };
+  const auto convert_with = [&](ConvertOptions all) {
+    all.output = out / (fresh_name() + ".gguf");
+    all.recipes = {preset("q8_0")};
+    expect_one_fetch([&](const Location& location) {
+      Findings findings;
+      const Checkpoint checkpoint = open_checkpoint(location, findings);
+      result = lfm::convert(checkpoint, describe_model(checkpoint), all);
+    });
+    return read_file(all.output);
+  };
+  const std::string remote = convert_with({.verify = true});
+  EXPECT_EQ(result.verifications.at(0).verdict(), Verdict::Lossy);
+  EXPECT_TRUE(remote == read_file(convert(bundle, "local.gguf", "q8_0")));
+  convert_with({.calibration = CalibrationOptions{.most_tokens = 128, .keep_types = true}});
+  expect_one_fetch([](const Location& location) { EXPECT_TRUE(Verifier({.tokens = 64}).verify(location).passed()); });
+  hub.files["m.lfm"][fs::file_size(bundle) / 2] ^= 1;
+  EXPECT_TRUE(refuses([&] { convert_with({.verify = true}); }, {"checksum"}));
+}
+
+TEST_F(Outputs, VerificationRunsOnTheChosenDevice) {
+  if (Findings().attempt("device", [] { require_device(Device::Cuda); })) GTEST_SKIP() << "only a missing GPU shows";
+  options.verify = true;
+  options.device = Device::Cuda;
+  EXPECT_TRUE(refuses([&] { convert(tiny, "m.gguf"); }, {"--device cuda"}));
+}
+
+TEST_F(Outputs, ANameLikeALaterPartsDoesNotEscapeVerification) {
+  options.verify = true;
+  convert(tiny, "m-00002-of-00003.gguf");
+  EXPECT_EQ(result.verifications.size(), 1U);
+}
+
+TEST_F(Outputs, AnEmptyTypeIsRefused) {
+  EXPECT_EQ(run(fmt::format("'{}' -o m.gguf --type ''", tiny)), 2);
+  EXPECT_EQ(entries(), 0);
 }
 
 TEST(Importance, GoesToSmallColumnsThatReadTheResidualStream) {

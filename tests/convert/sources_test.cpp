@@ -116,7 +116,7 @@ TEST_F(Sources, EveryFamilyPassesVerificationAndKeepsItsBitsInABundle) {
 TEST_F(Sources, CalibrationRoundsEachMixerOnceAndItsImatrixHasOneOrder) {
   options.verify = true;
   options.calibration.emplace().most_tokens = 1024;
-  options.calibration->keep_types = true;
+  options.calibration->keep_types = options.calibration->makes_imatrix = true;
   for (const char* family : {"lfm3", "mamba2", "qwen3_5_moe"}) {
     const auto source = save(Draft(family));
     std::vector<std::vector<float>> sums;
@@ -132,6 +132,12 @@ TEST_F(Sources, CalibrationRoundsEachMixerOnceAndItsImatrixHasOneOrder) {
     EXPECT_TRUE(std::ranges::equal(sums[0], sums[1], [](float a, float b) { return std::abs(a - b) <= 1e-3 * a; }))
         << family;
   }
+}
+
+TEST_F(Sources, ASlashAfterAGgufsNameChangesNothing) {
+  options.calibration = {.most_tokens = 256, .keep_types = true};
+  const auto source = save(Draft("qwen3_5"));
+  EXPECT_TRUE(read_file(convert(source, "a.gguf/", "q8_0")) == read_file(convert(source, "b.gguf", "q8_0")));
 }
 
 TEST_F(Sources, Lfm3GetsTheKeysAndNamesThatLlamaCppIsReportedToRead) {

@@ -185,18 +185,6 @@ TEST(Verify, AMixturePassesInEveryContainerAndAgainstAGguf) {
   EXPECT_EQ(first_failure(verify(from_gguf, convert_to(dir / "b.gguf", dir / "d.gguf", "q4_0"))), "none");
 }
 
-TEST(Verify, ARemoteSourceIsHeldInMemoryWithTheSameResult) {
-  const TempDir dir;
-  Checkpoint source = open_checkpoint(make_mixture(dir / "moe").string());
-  const fs::path file = convert_to(dir / "moe", dir / "a.gguf", "q4_0");
-  Verifier local = verifier_for(dir / "moe");
-  const double kl = verify(local, file).divergence->kl_mean;
-  source.location.remote = true;
-  Verifier remote(source, describe_model(source), kShort);
-  fs::resize_file(dir / "moe/model.safetensors", 0);
-  EXPECT_EQ(verify(remote, file).divergence->kl_mean, kl);
-}
-
 TEST(Verify, NamesTheFirstLayerThatDiverges) {
   const TempDir dir;
   Gguf file(convert_to(kTiny, dir / "clean.gguf", "q8_0"));
