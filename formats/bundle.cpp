@@ -1,7 +1,6 @@
 #include "formats/bundle.h"
 
 #include <fmt/core.h>
-#include <simdjson.h>
 #define XXH_INLINE_ALL
 #include <xxhash.h>
 
@@ -11,6 +10,7 @@
 #include "formats/error.h"
 #include "formats/frames.h"
 #include "formats/json.h"
+#include "formats/large_json.h"
 #include "formats/limits.h"
 
 namespace lfm {
@@ -104,7 +104,7 @@ Bundle read_bundle(const SourcePtr& source, const SafetensorsFile& file) {
       bundle.entries.push_back(read_entry(fields, *stored.mapped()));
     }
   } catch (const simdjson::simdjson_error& error) {
-    damaged(*source, fmt::format("the list of tensors is malformed ({})", error.what()));
+    damaged(*source, fmt::format("the list of tensors is malformed ({})", fault_of(error)));
   }
   if (!unlisted.empty()) damaged(*source, "the file holds a tensor that its header does not list");
   return bundle;

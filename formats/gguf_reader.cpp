@@ -53,7 +53,8 @@ class Cursor {
     } else {
       using Element = typename T::value_type;
       const auto count = read<uint64_t>();
-      check_count(count, limits::kGgufArrayElements, std::min(sizeof(Element), sizeof(uint64_t)), "array elements");
+      check_count(count, elements_left_, std::min(sizeof(Element), sizeof(uint64_t)), "array elements");
+      elements_left_ -= count;
       T values;
       values.reserve(count);
       for (uint64_t i = 0; i < count; ++i) values.push_back(read<Element>());
@@ -88,7 +89,7 @@ class Cursor {
 
   const ByteSource& source_;
   std::string window_;
-  uint64_t window_start_ = 0, position_ = 0;
+  uint64_t window_start_ = 0, position_ = 0, elements_left_ = limits::kGgufArrayElements;
 };
 
 Tensor read_description(Cursor& cursor, const SourcePtr& source) {

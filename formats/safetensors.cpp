@@ -1,7 +1,6 @@
 #include "formats/safetensors.h"
 
 #include <fmt/core.h>
-#include <simdjson.h>
 
 #include <algorithm>
 #include <cstring>
@@ -10,6 +9,7 @@
 
 #include "formats/error.h"
 #include "formats/json.h"
+#include "formats/large_json.h"
 #include "formats/limits.h"
 
 namespace lfm {
@@ -92,7 +92,9 @@ SafetensorsFile read_safetensors(const SourcePtr& source) {
   try {
     simdjson::dom::parser parser;
     const simdjson::dom::object header = parser.parse(text);
-    file.tensors.reserve(std::min<uint64_t>(header.size(), limits::kTensors));
+    if (header.size() > limits::kTensors)
+      throw Error(source->name(), "the header lists more tensors than any real model has", kDownloadAgain);
+    file.tensors.reserve(header.size());
     for (const auto [name, entry] : header) {
       if (name != "__metadata__") {
         file.tensors.push_back(read_entry(name, entry, source));
@@ -102,7 +104,8 @@ SafetensorsFile read_safetensors(const SourcePtr& source) {
       }
     }
   } catch (const simdjson::simdjson_error& error) {
-    throw Error(source->name(), fmt::format("the safetensors header is malformed ({})", error.what()), kDownloadAgain);
+    throw Error(source->name(), fmt::format("the safetensors header is malformed ({})", fault_of(error)),
+                kDownloadAgain);
   }
   require_unique_names(file.tensors, source->name());
   place(file.tensors, kLengthBytes + length, *source);
@@ -137,7 +140,7 @@ std::vector<std::string> read_shard_index(const ByteSource& index) {
       if (!files.contains(file)) files.emplace(file);
     }
   } catch (const simdjson::simdjson_error& error) {
-    throw Error(index.name(), fmt::format("the shard index is malformed ({})", error.what()), kDownloadAgain);
+    throw Error(index.name(), fmt::format("the shard index is malformed ({})", fault_of(error)), kDownloadAgain);
   }
   for (const std::string& file : files) {
     if (file.starts_with('/') || file.find("..") != std::string::npos || file.find("://") != std::string::npos) {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <deque>
+#include <map>
 #include <set>
 
 #include "formats/gguf.h"
@@ -88,11 +89,14 @@ void require_no_new_damage(const Checked& before, const Checked& after) {
 
 std::vector<KeyEdit> changes_between(const GgufMetadata& before, const GgufMetadata& after) {
   std::vector<KeyEdit> changes;
+  std::map<std::string_view, const GgufValue*> olds, news;
+  for (const auto& [key, value] : before.entries()) olds[key] = &value;
+  for (const auto& [key, value] : after.entries()) news[key] = &value;
   for (const auto& [key, value] : before.entries()) {
-    if (after.find(key) == nullptr) changes.push_back({key, value, std::nullopt});
+    if (!news.contains(key)) changes.push_back({key, value, std::nullopt});
   }
   for (const auto& [key, value] : after.entries()) {
-    const GgufValue* old = before.find(key);
+    const GgufValue* old = olds[key];
     if (old == nullptr || *old != value)
       changes.push_back({key, old != nullptr ? std::optional(*old) : std::nullopt, value});
   }

@@ -1,12 +1,12 @@
 #include "lib/text/tokenizer_json.h"
 
 #include <fmt/core.h>
-#include <simdjson.h>
 
 #include <algorithm>
 
 #include "formats/error.h"
 #include "formats/json.h"
+#include "formats/large_json.h"
 #include "formats/limits.h"
 #include "lib/text/bpe.h"
 #include "lib/text/sentence_piece.h"
@@ -263,9 +263,7 @@ Vocabulary parse_tokenizer_json(std::string_view text, const std::string& where)
     section = "post_processor";
     read_post_processor(root, vocabulary);
   } catch (const simdjson::simdjson_error& error) {
-    std::string_view reason = error.what();
-    if (reason.ends_with('.')) reason.remove_suffix(1);
-    throw Error(where, fmt::format("the tokenizer's {} is not valid ({})", section, reason), kMend);
+    throw Error(where, fmt::format("the tokenizer's {} is not valid ({})", section, fault_of(error)), kMend);
   }
   return vocabulary;
 }

@@ -396,6 +396,11 @@ TEST(Chat, RefusesByNameAndWithinLimits) {
       {grow("[n.v, n.v]"), "too large"},
       {grow("n.v ~ n.v"), "too large"},
       {"{{ 'x' * 10 ** 12 }}", "too large"},
+      {"{{ 'a' * 3000000 ~ 'b' in 'a' * 6000000 }}", "too many steps"},
+      {"{{ ('a' * 6000000).rfind('a' * 3000000 ~ 'b') }}", "too many steps"},
+      {"{{ ('a' * 3000000).strip('b' * 3000000 ~ 'a') }}", "too many steps"},
+      {"{% set r = range(99999) %}{{ r | select('in', r) | first }}", "too many steps"},
+      {"{{ ([[1]] * 99999) | sum(start=[]) | length }}", "too many steps"},
       {"{% set r = range(99999) %}{% for a in r %}{% for b in r %}{% endfor %}{% endfor %}", "too many steps"}};
   for (const auto& bad : cases) EXPECT_TRUE(refuses([&] { render(bad.first); }, {bad.second})) << bad.second;
 }

@@ -5,6 +5,7 @@
 #include <map>
 
 #include "formats/limits.h"
+#include "lib/text/jinja/budget.h"
 #include "lib/text/jinja/builtins.h"
 #include "lib/text/jinja/operators.h"
 #include "lib/text/jinja/parser.h"
@@ -48,7 +49,7 @@ class Interpreter {
   std::string run(const Node& root, const Entries& variables) {
     const ScopePtr scope = inside(nullptr);
     scope->variables["namespace"] = Value::function([this](const Arguments& arguments) {
-      spend(kStepsPerIteration);
+      spend_steps(kStepsPerIteration);
       return Value::namespace_at(&namespaces_.emplace_back(entries_from(arguments)));
     });
     for (const auto& [name, value] : global_functions()) scope->variables[name.text()] = value;
@@ -62,26 +63,21 @@ class Interpreter {
 
  private:
   static constexpr uint64_t kStepsPerIteration = 8;
-  static constexpr uint64_t kBytesPerStep = 256;
 
   /// One level of recursion, and one step.
   struct Descent {
     Descent(Interpreter& owner, const Node& node) : interpreter(owner) {
       interpreter.line_ = node.line;
-      interpreter.spend(1);
+      spend_steps(1);
       if (++interpreter.depth_ > limits::kTemplateCallDepth) fail("macros call each other too deeply");
     }
     ~Descent() { --interpreter.depth_; }
     Interpreter& interpreter;
   };
 
-  void spend(uint64_t steps) {
-    if ((steps_ += steps) > limits::kTemplateSteps) fail("the template takes too many steps");
-  }
-
   /// For the operands and results of operations whose time grows with their size.
-  Value charged(Value value) {
-    spend(value.weight() / kBytesPerStep);
+  static Value charged(Value value) {
+    spend_bytes(value.weight());
     return value;
   }
 
@@ -141,7 +137,7 @@ class Interpreter {
 
   Flow run_loop(const Node& node, const ScopePtr& scope, std::string& out) {
     const auto scope_for = [&](const Value& item) {
-      spend(kStepsPerIteration);
+      spend_steps(kStepsPerIteration);
       ScopePtr inner = inside(scope);
       bind(node.children[0], item, inner);
       return inner;
@@ -151,7 +147,7 @@ class Interpreter {
     const bool lazy = condition.type != kLiteral && !looks_ahead(body);
     const auto rejects = [&](const Value& item) { return !evaluate(condition, scope_for(item)).truthy(); };
     const Items all = evaluate(node.children[1], scope).iterate();
-    spend(all.size());
+    spend_steps(all.size());
     Items items;
     size_t examined = 0;
     bool completed_one = false;
@@ -170,14 +166,13 @@ class Interpreter {
   }
 
   /// Whether `node` uses `loop` for anything but what the items so far decide.
-  bool looks_ahead(const Node& node) {
-    spend(1);
+  static bool looks_ahead(const Node& node) {
+    spend_steps(1);
     if (node.type == kAttribute && node.children[0].type == kName &&
         (node.name == "index" || node.name == "index0" || node.name == "first" || node.name == "previtem")) {
       return false;
     }
-    return (node.type == kName && node.name == "loop") ||
-           std::ranges::any_of(node.children, [&](const Node& child) { return looks_ahead(child); });
+    return (node.type == kName && node.name == "loop") || std::ranges::any_of(node.children, looks_ahead);
   }
 
   Value call_macro(const Node& macro, const ScopePtr& home, const Arguments& arguments) {
@@ -218,7 +213,7 @@ class Interpreter {
       }
     }
     if (node.type == kTest && arguments.positional.empty()) return apply_test(node.name, subject, arguments);
-    if (node.name != "length" || subject.is(Kind::kString)) charged(subject);
+    if (node.name != "length") charged(subject);
     if (node.type == kTest) return apply_test(node.name, subject, arguments);
     return charged(node.type == kCall ? subject.call(arguments) : apply_filter(node.name, subject, arguments));
   }
@@ -234,7 +229,7 @@ class Interpreter {
   }
 
   /// The nodes that need the values of all their children.
-  Value combine(const Node& node, Items values) {
+  static Value combine(const Node& node, Items values) {
     switch (node.type) {
       case kList:
       case kTuple:
@@ -247,10 +242,8 @@ class Interpreter {
       case kAttribute:
         return get_attribute(values[0], node.name);
       case kItem:
-        if (values[0].is(Kind::kString)) spend(values[0].weight() / 16);
         return get_item(values[0], values[1]);
       case kSlice:
-        if (values[0].is(Kind::kString)) spend(values[0].weight() / 16);
         return get_slice(charged(values[0]), values[1], values[2], values[3]);
       case kNot:
         return !values[0].truthy();
@@ -291,7 +284,7 @@ class Interpreter {
   }
 
   std::deque<Entries> namespaces_;
-  uint64_t steps_ = 0;
+  Budget budget_;
   int depth_ = 0, line_ = 0;
 };
 

@@ -79,7 +79,7 @@ Value repeat(const Value& unit, int64_t times) {
 }
 
 bool contains(const Value& container, const Value& item) {
-  if (container.is(Kind::kString)) return container.text().find(item.text()) != std::string::npos;
+  if (container.is(Kind::kString)) return search(container.text(), item.text()) != std::string::npos;
   if (container.is(Kind::kDict) && (item.is(Kind::kList) || item.is(Kind::kDict))) item.cannot("make a key of");
   const Items items = container.iterate();
   return std::find(items.begin(), items.end(), item) != items.end();

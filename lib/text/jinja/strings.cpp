@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <map>
 
+#include "lib/text/jinja/budget.h"
 #include "lib/text/jinja/printing.h"
 #include "lib/text/unicode.h"
 
@@ -15,7 +16,7 @@ using View = std::string_view;
 constexpr size_t kNowhere = View::npos;
 
 bool is_stripped(View character, const Value& characters) {
-  return given(characters) ? characters.text().find(character) != kNowhere
+  return given(characters) ? search(characters.text(), character) != kNowhere
                            : is_python_space(unicode::first(character).code);
 }
 
@@ -47,7 +48,7 @@ Value split(View text, const Arguments& arguments, bool from_right) {
   if (separator.empty()) fail("the separator of split is empty");
   Items parts;
   while (std::ssize(parts) != most) {
-    const size_t at = from_right ? text.rfind(separator) : text.find(separator);
+    const size_t at = search(text, separator, from_right);
     if (at == kNowhere) break;
     const View before = text.substr(0, at), after = text.substr(at + separator.size());
     parts.emplace_back(from_right ? after : before);
@@ -62,6 +63,7 @@ Value split(View text, const Arguments& arguments, bool from_right) {
 Value has_affix(View text, const Arguments& arguments, bool at_end) {
   const Value affix = arguments.bind({"affix"})[0];
   return std::ranges::any_of(affix.is(Kind::kTuple) ? affix.items() : Items{affix}, [&](const Value& one) {
+    spend_bytes(one.weight());
     return at_end ? text.ends_with(one.text()) : text.starts_with(one.text());
   });
 }
@@ -114,7 +116,7 @@ const std::map<View, Method>& methods() {
       {"capitalize", without_arguments<capitalize>},
       {"count", [](View s, const Arguments& a) -> Value { return split(s, {{only_text(a)}}, false).length() - 1; }},
       {"endswith", [](View s, const Arguments& a) { return has_affix(s, a, true); }},
-      {"find", [](View s, const Arguments& a) { return character_index(s, s.find(only_text(a))); }},
+      {"find", [](View s, const Arguments& a) { return character_index(s, search(s, only_text(a))); }},
       {"format", [](View s, const Arguments& a) -> Value { return brace_format(std::string(s), a); }},
       {"join", join},
       {"lower", without_arguments<lower>},
@@ -122,7 +124,7 @@ const std::map<View, Method>& methods() {
       {"removeprefix", remove_prefix},
       {"removesuffix", remove_suffix},
       {"replace", replace_method},
-      {"rfind", [](View s, const Arguments& a) { return character_index(s, s.rfind(only_text(a))); }},
+      {"rfind", [](View s, const Arguments& a) { return character_index(s, search(s, only_text(a), true)); }},
       {"rsplit", [](View s, const Arguments& a) { return split(s, a, true); }},
       {"rstrip", stripped<strip_right>},
       {"split", [](View s, const Arguments& a) { return split(s, a, false); }},
@@ -143,6 +145,22 @@ constexpr View kOtherMethods =
 }  // namespace
 
 bool is_python_space(char32_t code) { return unicode::is_space(code) || (code >= 0x1C && code <= 0x1F); }
+
+size_t search(View text, View wanted, bool from_right) {
+  if (wanted.size() > text.size()) return kNowhere;
+  const size_t last = text.size() - wanted.size();
+  for (size_t tried = 0; tried <= last; ++tried) {
+    const size_t at = from_right ? last - tried : tried;
+    if (!wanted.empty() && text[at] != wanted[0]) continue;
+    spend_bytes(sizeof(Value) + wanted.size());
+    if (text.substr(at).starts_with(wanted)) {
+      spend_bytes(tried);
+      return at;
+    }
+  }
+  spend_bytes(last);
+  return kNowhere;
+}
 
 View strip_left(View text, const Value& characters) {
   while (!text.empty() && is_stripped(text.substr(0, unicode::first(text).bytes), characters)) {
@@ -198,7 +216,7 @@ std::string capitalize(View text) {
 std::string replace(View text, View old_text, View new_text, int64_t count) {
   std::string out;
   for (size_t from = 0; count-- != 0;) {
-    const size_t at = text.find(old_text, from);
+    const size_t at = !old_text.empty() ? search(text, old_text) : from <= text.size() ? from : kNowhere;
     if (at == kNowhere) break;
     check_size(out.append(text.substr(0, at)).append(new_text).size());
     text.remove_prefix(at + old_text.size());

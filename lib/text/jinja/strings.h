@@ -11,6 +11,9 @@ namespace lfm::jinja {
 /// `str.isspace`, which is a little wider than Unicode's White_Space.
 bool is_python_space(char32_t code);
 
+/// The offset of the first or last `wanted` in `text`, or `npos`. Unlike `find`, it pays for its work.
+size_t search(std::string_view text, std::string_view wanted, bool from_right = false);
+
 /// These remove white space, or any of `characters` if that is given.
 std::string_view strip_left(std::string_view text, const Value& characters = {});
 std::string_view strip_right(std::string_view text, const Value& characters = {});

@@ -4,9 +4,18 @@
 #include <array>
 
 #include "formats/limits.h"
+#include "lib/text/jinja/budget.h"
 #include "lib/text/unicode.h"
 
 namespace lfm::jinja {
+
+namespace {
+
+void spend_on_comparing(const Value& left, const Value& right) {
+  spend_bytes(sizeof(Value) + (left.is(Kind::kString) ? std::min(left.weight(), right.weight()) : 0));
+}
+
+}  // namespace
 
 using Text = std::shared_ptr<const std::string>;
 
@@ -25,6 +34,7 @@ void check_size(uint64_t bytes) {
 
 Value::Value(std::string text) : kind_(Kind::kString), weight_(8 + text.size()) {
   check_size(weight_);
+  spend_bytes(weight_);
   data_ = std::make_shared<const std::string>(std::move(text));
 }
 
@@ -46,6 +56,7 @@ void Value::contain(const Value& part) {
   weight_ += sizeof(Value) + part.weight_;
   depth_ = std::max(depth_, part.depth_ + 1);
   check_size(weight_);
+  spend_bytes(sizeof(Value));
   if (depth_ > limits::kTemplateNesting) fail("a value is nested too deeply");
 }
 
@@ -138,7 +149,10 @@ bool Value::truthy() const {
 
 int64_t Value::length() const {
   if (is(Kind::kUndefined)) return 0;
-  if (is(Kind::kString)) return std::ranges::count_if(text(), [](char byte) { return (byte & 0xC0) != 0x80; });
+  if (is(Kind::kString)) {
+    spend_bytes(weight_);
+    return std::ranges::count_if(text(), [](char byte) { return (byte & 0xC0) != 0x80; });
+  }
   if (is(Kind::kDict)) return std::ssize(entries());
   if (!has_items() || is(Kind::kGenerator)) cannot("take the length of");
   return std::ssize(items());
@@ -165,10 +179,12 @@ Items Value::iterate(size_t most) const {
   } else if (!is(Kind::kUndefined)) {
     cannot("iterate over");
   }
+  spend_bytes(visited.size() * sizeof(Value));
   return visited;
 }
 
 bool operator==(const Value& left, const Value& right) {
+  spend_on_comparing(left, right);
   if (left.is_integral() && right.is_integral()) return left.integer() == right.integer();
   if (left.is_number() && right.is_number()) return left.real() == right.real();
   if (left.kind() != right.kind()) return false;
@@ -195,6 +211,7 @@ bool operator==(const Value& left, const Value& right) {
 }
 
 bool less(const Value& left, const Value& right) {
+  spend_on_comparing(left, right);
   if (left.is_integral() && right.is_integral()) return left.integer() < right.integer();
   if (left.is_number()) return left.real() < right.real();
   if (left.is(Kind::kString)) return left.text() < right.text();
@@ -213,6 +230,7 @@ const Value* find(const Entries& entries, const Value& key) {
 
 const Value* find_name(const Entries& entries, std::string_view key) {
   for (const auto& entry : entries) {
+    spend_bytes(sizeof(Value) + key.size());
     if (entry.first.is(Kind::kString) && entry.first.text() == key) return &entry.second;
   }
   return nullptr;
