@@ -17,11 +17,11 @@ std::string wrap_non_finite(std::string_view text) {
   out.reserve(text.size());
   bool in_string = false;
   for (size_t i = 0; i < text.size(); ++i) {
-    std::string_view word;
-    for (const std::string_view candidate : {"Infinity", "-Infinity", "NaN"}) {
-      if (!in_string && text.substr(i).starts_with(candidate)) word = candidate;
-    }
-    if (!word.empty()) {
+    const std::string_view word = text[i] == 'I'   ? "Infinity"
+                                  : text[i] == '-' ? "-Infinity"
+                                  : text[i] == 'N' ? "NaN"
+                                                   : "";
+    if (!in_string && !word.empty() && text.substr(i).starts_with(word)) {
       out.append(R"({"__float__":")").append(word).append(R"("})");
       i += word.size() - 1;
       continue;

@@ -1,4 +1,4 @@
-lfm_tests(damage lfm_convert lfm_ledger)
+lfm_tests(damage lfm_convert lfm_ledger lfm_test_program)
 
 # scripts/fuzz builds this, with clang.
 add_executable(fuzz EXCLUDE_FROM_ALL fuzz/fuzz.cpp parsers.cpp)

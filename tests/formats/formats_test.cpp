@@ -1,11 +1,14 @@
 // Containers that are malformed, the frozen bundle format, and output that is whole or absent.
 #include <algorithm>
+#include <cmath>
 #include <functional>
+#include <nlohmann/json.hpp>
 
 #include "formats/bundle.h"
 #include "formats/error.h"
 #include "formats/frames.h"
 #include "formats/gguf.h"
+#include "formats/json.h"
 #include "formats/output_file.h"
 #include "tests/support/testing.h"
 
@@ -228,6 +231,16 @@ TEST(Output, TwoWritersDoNotShareAPartial) {
 TEST(Tensors, AnUnknownTypeIsRefusedBeforeRoomIsMadeForItsValues) {
   const Tensor huge{"huge", Type::Unknown, {int64_t{1} << 40}, memory_source("file", "")};
   EXPECT_THROW(huge.read_floats(), Error);
+}
+
+TEST(Json, ReadsAsPythonDoes) {
+  // From json.dumps(json.loads(text), separators=(",", ":")).
+  EXPECT_EQ(dump_json(parse_json_object(R"({"b":1,"a":[{},[-2,null],{"c":0.5}],"b":{"d":true}})", "x")),
+            R"({"b":{"d":true},"a":[{},[-2,null],{"c":0.5}]})");
+  const Json limits = parse_json_object(R"({"a":[-Infinity,{"__float__":"Infinity"}]})", "x")["a"];
+  EXPECT_EQ(limits, Json::array({-HUGE_VAL, HUGE_VAL}));
+  EXPECT_TRUE(testing::refuses([] { parse_json_object("{} 1", "x.json"); }, {"x.json", "not valid"}));
+  EXPECT_TRUE(testing::refuses([] { parse_json_object("[]", "x.json"); }, {"not an object"}));
 }
 
 }  // namespace

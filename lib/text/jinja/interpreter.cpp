@@ -75,7 +75,7 @@ class Interpreter {
     Interpreter& interpreter;
   };
 
-  /// For the operands and results of operations whose time grows with their size.
+  /// For the operands of operations whose time grows with their size. A result pays when it is made.
   static Value charged(Value value) {
     spend_bytes(value.weight());
     return value;
@@ -215,7 +215,7 @@ class Interpreter {
     if (node.type == kTest && arguments.positional.empty()) return apply_test(node.name, subject, arguments);
     if (node.name != "length") charged(subject);
     if (node.type == kTest) return apply_test(node.name, subject, arguments);
-    return charged(node.type == kCall ? subject.call(arguments) : apply_filter(node.name, subject, arguments));
+    return node.type == kCall ? subject.call(arguments) : apply_filter(node.name, subject, arguments);
   }
 
   Value evaluate_comparison(const Node& node, const ScopePtr& scope) {
@@ -248,7 +248,7 @@ class Interpreter {
       case kNot:
         return !values[0].truthy();
       default:
-        return charged(calculate(node.name, values[0], values[1]));
+        return calculate(node.name, values[0], values[1]);
     }
   }
 
