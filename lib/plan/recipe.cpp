@@ -168,8 +168,8 @@ Recipe parse_recipe(std::string_view text, const std::string& where) {
                 fix);
   }
   // The other options win over the base's, wherever they stand.
-  std::ranges::stable_partition(entries,
-                                [](const options::option& entry) { return entry.string_key == "recipe.base"; });
+  std::stable_partition(entries.begin(), entries.end(),
+                        [](const options::option& entry) { return entry.string_key == "recipe.base"; });
   std::vector<Rule> rules;
   for (const options::option& entry : entries) {
     const size_t dot = entry.string_key.find('.');
