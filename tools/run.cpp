@@ -4,6 +4,7 @@
 #include <chrono>
 #include <iostream>
 #include <nlohmann/json.hpp>
+#include <sstream>
 #include <utility>
 
 #include "formats/local_file.h"
@@ -14,7 +15,6 @@
 #include "lib/run/reply.h"
 #include "lib/text/chat.h"
 #include "lib/text/tokenizer.h"
-#include "lib/text/unicode.h"
 #include "tools/runner.h"
 #include "tools/terminal.h"
 
@@ -112,11 +112,14 @@ class Run final : public Command {
     image_seconds_ = std::chrono::duration<double>(std::chrono::steady_clock::now() - started).count();
   }
 
-  /// A turn is the same however its file was saved. Raw text is taken byte for byte, as `tokenize` takes it.
+  /// Raw text is taken byte for byte, as `tokenize` takes it.
   std::string read_prompt() const {
     if (prompt_ && *prompt_ != "-") return *prompt_;
-    const std::string text = read_standard_input();
-    return raw_ ? text : unicode::with_unix_newlines(without_bom(text));
+    if (raw_) return read_standard_input();
+    std::string turn = read_turn();
+    if (turn.empty() && !pictures_)
+      throw Error("standard input", "there is no prompt in it", "Give one, or use -p TEXT");
+    return turn;
   }
 
   void converse(const Common& common) {
@@ -126,19 +129,24 @@ class Run final : public Command {
     for (std::string line;;) {
       if (interactive) fmt::print(stderr, "> ");
       if (!std::getline(std::cin, line)) return;
-      line = std::string(without_bom(line.substr(0, line.find_last_not_of('\r') + 1)));
-      if (line == "/clear") messages_.resize(system_ ? 1 : 0);
-      if (line.empty() || line == "/clear") continue;
-      const size_t turns = messages_.size();
-      try {
-        answer(line, common);
-      } catch (const Cancelled&) {
-        messages_.resize(turns);
-      } catch (const Error& error) {
-        if (!interactive) throw;
-        print_error(error.what());
-        messages_.resize(turns);
-      }
+      std::istringstream turns{std::string(without_bom(line))};
+      for (std::string turn; std::getline(turns, turn, '\r');) take_turn(turn, interactive, common);
+    }
+  }
+
+  void take_turn(std::string text, bool interactive, const Common& common) {
+    text.erase(text.find_last_not_of(" \t") + 1);
+    if (text == "/clear") messages_.resize(system_ ? 1 : 0);
+    if (text.empty() || text == "/clear") return;
+    const size_t turns = messages_.size();
+    try {
+      answer(text, common);
+    } catch (const Cancelled&) {
+      messages_.resize(turns);
+    } catch (const Error& error) {
+      if (!interactive) throw;
+      print_error(error.what());
+      messages_.resize(turns);
     }
   }
 

@@ -13,6 +13,8 @@
 #include <iostream>
 #include <sstream>
 
+#include "lib/text/unicode.h"
+
 namespace lfm::cli {
 namespace {
 
@@ -143,6 +145,11 @@ std::string read_standard_input() {
   while (const size_t count = std::fread(buffer.data(), 1, buffer.size(), stdin)) text.append(buffer.data(), count);
   if (std::ferror(stdin) != 0) throw system_error("standard input", "cannot read the text");
   return text;
+}
+
+std::string read_turn() {
+  std::string text = unicode::with_unix_newlines(without_bom(read_standard_input()));
+  return text.erase(text.find_last_not_of(" \t\n") + 1);
 }
 
 InterruptGuard::InterruptGuard() {

@@ -48,6 +48,9 @@ uint64_t parse_size(const std::string& text, const std::string& option);
 
 /// All of standard input.
 std::string read_standard_input();
+/// The same as a user's turn, which does not depend on how its file was saved: without a byte order mark, carriage
+/// returns, or blanks at its end.
+std::string read_turn();
 
 /// While one lives, Ctrl-C sets a flag instead of ending the program. A second Ctrl-C ends it.
 class InterruptGuard {

@@ -50,6 +50,8 @@ class Verify final : public Command {
     if (text_) options_.text = read_all(*open_local_file(*text_));
     if (text_ && unicode::find_invalid(*options_.text) != std::string::npos)
       throw Error(*text_, "the text is not UTF-8", "Save it as UTF-8");
+    if (text_ && options_.text->empty())
+      throw Error(*text_, "the file is empty", "Give some text, or leave out --text");
     std::vector<Location> locations(files_.size());
     std::ranges::transform(files_, locations.begin(), [](const std::string& file) { return locate(file); });
 

@@ -55,6 +55,19 @@ TEST_F(Commands, APromptMayComeFromAFileSavedOnWindows) {
   EXPECT_EQ(from_windows["ids"], from_unix["ids"]);
 }
 
+TEST_F(Commands, ATurnIsTheSameHoweverItsLineEnds) {
+  const Json ids = json(std::string("tokenize --chat tiny") + kQuestion)["ids"];
+  for (const std::string ending : {"", "\n", "\r\n", "\r", " \n  \n\n"}) {
+    testing::write_file(dir / "turn.txt", "Why is the sky blue?" + ending);
+    EXPECT_EQ(json("tokenize --chat tiny <turn.txt")["ids"], ids);
+    EXPECT_EQ(json("run tiny -n 0 <turn.txt")["prompt_tokens"], ids.size());
+    EXPECT_EQ(json("run tiny -n 0 --chat <turn.txt")["prompt_tokens"], ids.size());
+  }
+  testing::write_file(dir / "empty.txt", "");
+  expect_refusal("run tiny <empty.txt", "standard input: there is no prompt");
+  expect_refusal("verify tiny --text empty.txt", "empty.txt: the file is empty");
+}
+
 TEST_F(Commands, AChatReusesItsCache) {
   std::istringstream turns(
       run("run tiny --chat --json", R"(printf 'Why is the sky blue?\nHello\n/clear\nHello\n' |)").out);
