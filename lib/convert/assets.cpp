@@ -214,7 +214,11 @@ GgufMetadata metadata_for(const Checkpoint& source, const Plan& plan) {
   }
   if (!plan.model.calibration.empty()) metadata.set(kCalibrationKey, plan.model.calibration);
   metadata.set("general.quantization_version", uint32_t{2});
-  if (const std::optional<uint32_t> label = plan.file_type()) metadata.set("general.file_type", *label);
+  if (const std::optional<uint32_t> label = plan.file_type()) {
+    metadata.set("general.file_type", *label);
+  } else if (!std::ranges::all_of(plan.tensors, &PlannedTensor::is_copied)) {
+    metadata.erase("general.file_type");  // The source's label no longer holds.
+  }
   return metadata;
 }
 

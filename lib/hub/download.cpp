@@ -93,10 +93,10 @@ bool Download::attempt() {
     drain(*exchange_);
     std::optional<Url> next = url.follow(exchange_->response().header("location"));
     if (!next || hop == kRedirects || (url.secure() && !next->secure())) {
-      throw Error(resource_.name_,
-                  hop == kRedirects ? "the server redirects in a loop"
-                                    : "the server redirects to an address that is not valid or not secure",
-                  "Check the URL, or HF_ENDPOINT");
+      throw Outage(resource_.name_,
+                   hop == kRedirects ? "the server redirects in a loop"
+                                     : "the server redirects to an address that is not valid or not secure",
+                   "Check the URL, or HF_ENDPOINT");
     }
     url = std::move(*next);
   }
@@ -124,7 +124,10 @@ bool Download::attempt() {
   }
   if (refused) {
     if (!at_home && failures_++ == 0) return false;  // A fresh signature may do better.
-    throw explain_refusal(resource_.name_, response, at_home && resource_.on_hub_, token);
+    const Refusal refusal = explain_refusal(resource_.name_, response, at_home && resource_.on_hub_, token);
+    // The Hub has listed the file, so it is only out of reach. Elsewhere a refusal is the sign of a missing file.
+    if (resource_.on_hub_) throw Outage(refusal.where(), refusal.cause(), refusal.fix());
+    throw Refusal(refusal);
   }
   const Exchange::Failure failure = exchange_->failure();
   if (response.status != 0) drain(*exchange_);
@@ -136,7 +139,7 @@ void Download::accept(const Url& from) {
   const Response& response = exchange_->response();
   const std::string& name = resource_.name_;
   if (const std::string encoding = response.header("content-encoding"); !encoding.empty() && encoding != "identity") {
-    throw Error(name, "the server compresses the file although asked not to", "Download it and pass its path");
+    throw Outage(name, "the server compresses the file although asked not to", "Download it and pass its path");
   }
   web_page_ = response.header("content-type").starts_with("text/html");
 
@@ -147,7 +150,7 @@ void Download::accept(const Url& from) {
     const std::optional<uint64_t> last = number_after(range, "-");
     size = number_after(range, "/");
     if (number_after(range, "bytes ") != position_ || !last || !size || *last < position_ || *last >= *size) {
-      throw Error(name, "the server answers with another range than was asked for", "Download it and pass its path");
+      throw Outage(name, "the server answers with another range than was asked for", "Download it and pass its path");
     }
     body_end_ = *last + 1;
   } else if (response.status == 200) {
@@ -162,7 +165,7 @@ void Download::accept(const Url& from) {
     const std::lock_guard lock(resource_.mutex_);
     const bool comparable = !version.empty() && from.origin == resource_.version_origin_;
     if ((size && resource_.size_ && size != resource_.size_) || (comparable && version != resource_.version_)) {
-      throw Error(name, "the file changed on the server while it was being read", "Run the command again");
+      throw Outage(name, "the file changed on the server while it was being read", "Run the command again");
     }
     if (size) resource_.size_ = size;
     if (!version.empty()) resource_.version_ = version, resource_.version_origin_ = from.origin;
@@ -170,7 +173,7 @@ void Download::accept(const Url& from) {
 
   if (response.status == 200) {
     if (position_ > limits::kUnrangedBytes || (position_ > 0 && !range_ignored_ && end_ != kWhole)) {
-      throw Error(name, "the server ignores range requests", "Download the file and pass its path");
+      throw Outage(name, "the server ignores range requests", "Download the file and pass its path");
     }
     range_ignored_ = true;
     end_ = kWhole;
@@ -184,8 +187,8 @@ void Download::back_off(const Exchange::Failure& failure, const Response& respon
   const HttpClient& client = *resource_.client_;
   const std::string& name = resource_.name_;
   if (failure.certificate) {
-    throw Error(name, "the server's certificate cannot be verified",
-                "If a proxy or mirror has its own authority, name its certificate in SSL_CERT_FILE");
+    throw Outage(name, "the server's certificate cannot be verified",
+                 "If a proxy or mirror has its own authority, name its certificate in SSL_CERT_FILE");
   }
   // Patience is for a job under way: someone who is offline or misspelt the host should hear so at once.
   if (!client.answered() && failures_ >= 1) {
@@ -198,14 +201,14 @@ void Download::back_off(const Exchange::Failure& failure, const Response& respon
   if (failures_ >= kRetries || seconds > longest_wait) {
     const std::string later = seconds ? fmt::format("Try again in {} s", *seconds) : "Try again later";
     if (response.status == 429) {
-      throw Error(
+      throw Outage(
           name, "the server's rate limit is used up",
           later + (resource_.on_hub_ && client.settings().token.empty() ? ", or set HF_TOKEN to raise it" : ""));
     }
-    throw Error(name,
-                response.status == 0 ? fmt::format("the connection keeps failing ({})", failure.cause)
-                                     : fmt::format("the server keeps failing with HTTP {}", response.status),
-                later);
+    throw Outage(name,
+                 response.status == 0 ? fmt::format("the connection keeps failing ({})", failure.cause)
+                                      : fmt::format("the server keeps failing with HTTP {}", response.status),
+                 later);
   }
   std::this_thread::sleep_for(std::chrono::seconds(seconds.value_or(0)) + client.settings().backoff * (1 << failures_));
   ++failures_;

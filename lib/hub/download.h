@@ -7,7 +7,7 @@
 #include <optional>
 #include <string>
 
-#include "formats/error.h"
+#include "formats/outage.h"
 #include "lib/hub/http.h"
 
 namespace lfm {
@@ -19,9 +19,9 @@ class Refusal : public Error {
 };
 
 /// No server answered.
-class Unreachable : public Error {
+class Unreachable : public Outage {
  public:
-  using Error::Error;
+  using Outage::Outage;
 };
 
 /// A URL, and what its downloads have learned about it.

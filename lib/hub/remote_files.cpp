@@ -99,8 +99,8 @@ void RemoteFile::start(uint64_t bytes) const {
     if (!size_) {
       std::optional<std::string> content = download_->read_rest(limits::kUnrangedBytes);
       if (!content) {
-        throw Error(name(), "the server neither honours range requests nor tells the file's size",
-                    "Download the file and pass its path");
+        throw Outage(name(), "the server neither honours range requests nor tells the file's size",
+                     "Download the file and pass its path");
       }
       prefix_ = std::move(*content);
       size_ = prefix_.size();
@@ -137,7 +137,7 @@ void RemoteFile::read(uint64_t offset, MutableBytes out) const {
   if (const std::lock_guard lock(mutex_); !out.empty()) {
     if (failure_) std::rethrow_exception(failure_);
     if (range_ignored_ && offset + out.size() > prefix_end_) {
-      throw Error(name(), "the server ignores range requests", "Download the file and pass its path");
+      throw Outage(name(), "the server ignores range requests", "Download the file and pass its path");
     }
     if (offset < prefix_end_) {
       const size_t old = prefix_.size(), end = std::min(offset + out.size(), prefix_end_);
@@ -145,7 +145,7 @@ void RemoteFile::read(uint64_t offset, MutableBytes out) const {
         if (end > old) {
           prefix_.resize(end);
           if (download_->read(std::as_writable_bytes(std::span(prefix_)).subspan(old)) != end - old) {
-            throw Error(name(), "the file changed on the server while it was being read", "Run the command again");
+            throw Outage(name(), "the file changed on the server while it was being read", "Run the command again");
           }
         }
       } catch (const Error&) {

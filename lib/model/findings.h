@@ -5,7 +5,7 @@
 #include <utility>
 #include <vector>
 
-#include "formats/error.h"
+#include "formats/outage.h"
 
 namespace lfm {
 
@@ -24,12 +24,14 @@ struct Findings {
     all.push_back({std::move(id), severity, std::move(where), std::move(cause), std::move(fix)});
   }
 
-  /// Runs `action`. An `Error` from it becomes a finding, and the result false.
+  /// Runs `action`. An `Error` from it, but for an `Outage`, becomes a finding, and the result false.
   template <class Action>
   bool attempt(const std::string& id, const Action& action) {
     try {
       action();
       return true;
+    } catch (const Outage&) {
+      throw;
     } catch (const Error& error) {
       add(id, Severity::Error, error.where(), error.cause(), error.fix());
       return false;

@@ -6,6 +6,7 @@
 #include <csignal>
 #include <set>
 
+#include "lib/check/check.h"
 #include "lib/convert/importance.h"
 #include "lib/verify/verify.h"
 #include "tests/convert/models.h"
@@ -274,8 +275,27 @@ TEST_F(Outputs, VerifyingOrCalibratingFetchesARemoteFileOnce) {
   EXPECT_TRUE(refuses([&] { convert_with({.verify = true}); }, {"checksum"}));
 }
 
+TEST_F(Outputs, AFileOutOfReachIsNotCalledBroken) {
+  TestHub hub;
+  hub.files = Draft("lfm2").all_files();
+  for (const int status : {401, 503}) {
+    hub.scripted.clear();
+    const Location location = locate("acme/model", hub.settings());
+    hub.scripted.assign(200, {status, {{"X-Error-Code", "GatedRepo"}}});
+    EXPECT_TRUE(refuses([&] { check_model(location, {}); }, {status == 401 ? "gated" : "keeps failing"}));
+  }
+}
+
+TEST_F(Outputs, ARequantizedGgufDropsALabelThatNoLongerHolds) {
+  const fs::path source = convert(tiny, "source.gguf", "bf16");
+  write_file(out / "mine.ini", "[recipe]\ndefault = q8_0\n");
+  ASSERT_EQ(run("source.gguf -o mine.gguf --recipe mine.ini"), 0) << errors;
+  EXPECT_EQ(open_checkpoint(source).metadata.integer("general.file_type"), 32);  // llama.cpp's MOSTLY_BF16.
+  EXPECT_EQ(open_checkpoint(out / "mine.gguf").metadata.integer("general.file_type"), std::nullopt);
+}
+
 TEST_F(Outputs, VerificationRunsOnTheChosenDevice) {
-  if (Findings().attempt("device", [] { require_device(Device::Cuda); })) GTEST_SKIP() << "only a missing GPU shows";
+  if (!refuses([] { require_device(Device::Cuda); }, {})) GTEST_SKIP() << "only a missing GPU shows";
   options.verify = true;
   options.device = Device::Cuda;
   EXPECT_TRUE(refuses([&] { convert(tiny, "m.gguf"); }, {"--device cuda"}));

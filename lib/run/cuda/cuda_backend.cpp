@@ -37,7 +37,7 @@ class CudaBackend final : public Backend {
         memory_(*gpu_),
         frequencies_{rope_frequencies(settings_, false), rope_frequencies(settings_, true)} {
     if (settings_.head_size > kMaxHeadSize)
-      throw Error(program.where, "the CUDA backend takes heads of at most 256 values", "Use --device cpu");
+      throw Outage(program.where, "the CUDA backend takes heads of at most 256 values", "Use --device cpu");
   }
 
   int64_t batch_tokens() const override { return 2048; }

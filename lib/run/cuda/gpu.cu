@@ -5,7 +5,7 @@
 
 #include <string>
 
-#include "formats/error.h"
+#include "formats/outage.h"
 #include "lib/run/cuda/gpu.h"
 #include "lib/run/cuda/kernel_bodies.h"
 
@@ -13,7 +13,7 @@ namespace lfm::cuda {
 namespace {
 
 [[noreturn]] void fail(const std::string& cause, const std::string& fix = "Use --device cpu") {
-  throw Error("--device cuda", cause, fix);
+  throw Outage("--device cuda", cause, fix);
 }
 
 void check(cudaError_t status) {
