@@ -13,6 +13,7 @@
 #include "lib/model/source_guard.h"
 #include "tools/command.h"
 #include "tools/convert_report.h"
+#include "tools/paths.h"
 #include "tools/terminal.h"
 #include "tools/verify_report.h"
 
@@ -108,7 +109,8 @@ class Convert final : public Command {
         save(imatrix.get(), result.calibration->imatrix);
       }
     }
-    warn_of_requantizing(result.artifacts);
+    warn_of_requantizing(result.artifacts, options.calibration.has_value());
+    if (imatrix_ && !options.calibration) warn_of_unused_imatrix(result.artifacts);
     if (result.resumed) print_note(common, "carried on from an interrupted run");
     report(common, result, estimated,
            std::chrono::duration<double>(std::chrono::steady_clock::now() - started).count());
@@ -119,6 +121,9 @@ class Convert final : public Command {
  private:
   ConvertOptions read_options(const Common& common) const {
     if (!output_ && !dry_run_) throw Error("command line", "there is no output", "Add -o model.gguf");
+    // As after `-o $UNSET --force`.
+    if (output_ && output_->starts_with('-'))
+      throw Error("--output", "'" + *output_ + "' looks like an option", "Give a name, or put ./ in front of this one");
     ConvertOptions options{.output = output_.value_or("model.gguf"),
                            .replace = force_,
                            .verify = verify_,
@@ -166,19 +171,22 @@ class Convert final : public Command {
       throw Error("--save-recipe", "it is for one output, and there are several", "Give one type");
   }
 
-  /// Not even --force lets a saved recipe or imatrix replace an input, an output or each other.
+  /// Not even --force lets one file that the options name replace another.
   void check_side_files(const Checkpoint& source, const Model& model, const ConvertOptions& options) const {
-    if (!save_recipe_ && !save_imatrix_) return;
+    if (!save_recipe_ && !save_imatrix_ && !imatrix_ && !calibration_text_) return;
     const auto resolved = [](const std::filesystem::path& path) {
       return std::filesystem::weakly_canonical(std::filesystem::absolute(path));
     };
     std::set<std::filesystem::path> taken;
-    for (const auto& path : {output_, calibration_text_, imatrix_}) {
+    for (const auto& path : {calibration_text_, imatrix_}) {
       if (path) taken.insert(resolved(*path));
     }
     for (const std::string& path : recipes_) taken.insert(resolved(path));
-    for (const Artifact& artifact : plan_conversion(source, model, options).artifacts)
-      taken.insert(resolved(artifact.path));
+    for (const Artifact& artifact : plan_conversion(source, model, options).artifacts) {
+      if (!taken.insert(resolved(artifact.path)).second)
+        throw Error(artifact.path, "the output would replace the input", "Choose another name");
+    }
+    if (output_) taken.insert(resolved(*output_));
     for (const auto& path : {save_recipe_, save_imatrix_}) {
       if (!path) continue;
       require_not_source(*path, source);
@@ -190,6 +198,7 @@ class Convert final : public Command {
   /// Opened before the long work, so that a name that cannot be written costs nothing.
   std::unique_ptr<OutputFile> open_side_file(const std::optional<std::string>& path) const {
     if (!path) return nullptr;
+    require_file_or_nothing(*path);
     if (std::filesystem::exists(*path) && !force_)
       throw Error(*path, "the file already exists", "Add --force to replace it");
     return std::make_unique<OutputFile>(*path);

@@ -7,6 +7,7 @@
 #include <nlohmann/json.hpp>
 
 #include "lib/ledger/ledger.h"
+#include "quant/codec.h"
 #include "tools/terminal.h"
 
 namespace lfm::cli {
@@ -69,12 +70,35 @@ void print_plan(const Artifact& artifact, bool list_tensors) {
   print_table(rows, "lrrrl");
 }
 
-void warn_of_requantizing(const std::vector<Artifact>& artifacts) {
+void warn_of_requantizing(const std::vector<Artifact>& artifacts, bool calibrated) {
+  const auto is_requantized = [&](const PlannedTensor& tensor) {
+    // Calibration has rounded the matrices already, so the plan only copies them.
+    if (calibrated && is_quantizable(tensor.source.role))
+      return !is_plain_float(tensor.source.stored) && is_quantized(tensor.encoding.type);
+    return tensor.is_requantized();
+  };
   for (const Artifact& artifact : artifacts) {
-    if (std::ranges::none_of(artifact.tensors, &PlannedTensor::is_requantized)) continue;
+    if (std::ranges::none_of(artifact.tensors, is_requantized)) continue;
     return print_warning(
         "the source is already quantized, so quality is lost twice. Convert from the original weights if you have "
         "them.");
+  }
+}
+
+void warn_of_unused_imatrix(const std::vector<Artifact>& artifacts) {
+  std::vector<std::pair<std::string, bool>> outputs;
+  for (const Artifact& artifact : artifacts) {
+    if (!artifact.is_companion) outputs.emplace_back(artifact.type, false);
+    outputs.back().second |= std::ranges::any_of(artifact.tensors, [](const PlannedTensor& tensor) {
+      return !tensor.is_copied() && is_searched(tensor.encoding);
+    });
+  }
+  for (const auto& [type, uses_it] : outputs) {
+    if (uses_it) continue;
+    print_warning(fmt::format(
+        "--imatrix has no effect on the {} output, since none of its tensors is rounded by a search for scales. Leave "
+        "it out, or choose a type such as q4_k_m.",
+        type));
   }
 }
 

@@ -7,6 +7,7 @@
 #include "formats/local_file.h"
 #include "lib/text/unicode.h"
 #include "tools/command.h"
+#include "tools/paths.h"
 #include "tools/terminal.h"
 
 namespace lfm::cli {
@@ -19,6 +20,20 @@ std::string brief(const std::optional<GgufValue>& value) {
   if (!value) return "(absent)";
   const std::string text = dump_json(to_json(*value));
   return text.size() > kLongest ? fmt::format("({}, {} bytes as JSON)", type_name(*value), text.size()) : text;
+}
+
+std::string read_template(const std::string& path) {
+  std::string text = read_all(*open_local_file(path));
+  if (text.empty() || unicode::find_invalid(text) != std::string::npos)
+    throw Error(path, "the chat template is empty or not UTF-8", "Save it as UTF-8");
+  if (!path.ends_with(".json")) return text;
+  // The whole of a tokenizer_config.json would pass for a template, with the JSON as text of every prompt.
+  const Json config = parse_json_object(text, path);
+  const auto found = config.find("chat_template");
+  if (found == config.end() || !found->is_string())
+    throw Error(path, "there is no single chat_template in this JSON",
+                "Give a file with the template alone, such as chat_template.jinja");
+  return found->get<std::string>();
 }
 
 class Edit final : public Command {
@@ -36,13 +51,12 @@ class Edit final : public Command {
   Outcome run(const Common& common) override {
     if (options_.set.empty() && options_.remove.empty() && !template_ && !options_.fix)
       throw Error("command line", "there is nothing to change", "Add --set, --remove, --chat-template or --fix");
-    if (template_) options_.chat_template = read_all(*open_local_file(*template_));
-    if (template_ &&
-        (options_.chat_template->empty() || unicode::find_invalid(*options_.chat_template) != std::string::npos))
-      throw Error(*template_, "the chat template is empty or not UTF-8", "Save it as UTF-8");
+    if (template_) options_.chat_template = read_template(*template_);
+    std::vector<std::string> paths = files_;
+    std::erase_if(paths, [&](const std::string& path) { return is_later_part_among(path, files_); });
     const std::vector<EditedFile> results = [&] {
       ProgressBar bar(common, ProgressBar::Unit::Bytes);
-      return edit_files(files_, options_, bar.callback());
+      return edit_files(paths, options_, bar.callback());
     }();
 
     Json files = Json::array();

@@ -37,6 +37,7 @@ void end_on_lost_mapping(int /*signal*/) {
 }
 
 std::string check_not_negative(const std::string& text) {
+  if (text.empty()) return "the value is empty";
   const double value = std::strtod(text.c_str(), nullptr);
   return value >= 0 && std::isfinite(value) ? "" : text + " is not a number of zero or more";
 }
@@ -72,6 +73,23 @@ std::vector<CommandPage> pages_of(CLI::App& app) {
   return pages;
 }
 
+Error usage_error(const CLI::App& app, const CLI::ParseError& error) {
+  const std::vector<std::string> extras = app.remaining(true);
+  if (app.get_subcommands().empty()) {
+    std::vector<std::string> names;
+    for (const CommandEntry& entry : commands()) names.push_back(entry.name);
+    return {"command line", extras.empty() ? "there is no command" : "'" + extras.front() + "' is no command",
+            fmt::format("Choose from {}, or see `lfmtool --help`", fmt::join(names, ", "))};
+  }
+  const std::string command = app.get_subcommands().front()->get_name(), help = "`lfmtool " + command + " --help`";
+  if (dynamic_cast<const CLI::ExtrasError*>(&error) == nullptr) return {"command line", error.what(), "See " + help};
+  if (const std::vector<std::string> early = app.remaining(); !early.empty())
+    return {"command line", "'" + early.front() + "' stands before the command",
+            "Start with `lfmtool " + command + "`"};
+  // CLI11's own message lists them backwards.
+  return {"command line", fmt::format("{} does not take '{}'", command, fmt::join(extras, " ")), "See " + help};
+}
+
 int run(int argc, char** argv) {
   CLI::App app("Inspect, convert, verify and run language models.", "lfmtool");
   app.set_version_flag("--version", LFM_VERSION);
@@ -103,11 +121,12 @@ int run(int argc, char** argv) {
     app.parse(argc, argv);
   } catch (const CLI::ParseError& error) {
     if (error.get_exit_code() == 0) return app.exit(error);
-    throw Error("command line", error.what(), "See `lfmtool --help` or `lfmtool COMMAND --help`");
+    throw usage_error(app, error);
   }
   common.device = device == "cuda" ? Device::Cuda : Device::Cpu;
   require_device(common.device);
-  if (const char* forced = std::getenv("LFMTOOL_SIMD"); forced != nullptr && !force_instruction_set(forced)) {
+  if (const char* forced = std::getenv("LFMTOOL_SIMD");
+      forced != nullptr && *forced != '\0' && !force_instruction_set(forced)) {
     throw Error("LFMTOOL_SIMD", fmt::format("this CPU has no '{}' kernels", forced),
                 fmt::format("Choose from {}", fmt::join(instruction_sets(), ", ")));
   }

@@ -15,6 +15,7 @@
 #include "lib/run/reply.h"
 #include "lib/text/chat.h"
 #include "lib/text/tokenizer.h"
+#include "tools/paths.h"
 #include "tools/runner.h"
 #include "tools/terminal.h"
 
@@ -79,6 +80,10 @@ class Run final : public Command {
     if (!image_paths_.empty()) read_images(precision, common);
     sampling_.apply(load_sampling(runner_->checkpoint));
     sampling_.apply(overrides_);
+    if (sampling_.temperature == 0 && !overrides_.temperature &&
+        (overrides_.top_k || overrides_.top_p || overrides_.min_p)) {
+      print_warning("the model is run greedily, so --top-k, --top-p and --min-p have no effect. Add --temperature.");
+    }
     sampling_.seed = seed_.value_or(std::random_device()());
     if (system_) messages_.push_back({"system", *system_});
     if (converses) {
@@ -159,9 +164,8 @@ class Run final : public Command {
       if (std::filesystem::equivalent(*logits_path_, image, absent))
         throw Error(*logits_path_, "the output would replace the image", "Choose another name");
     }
+    require_file_or_nothing(*logits_path_);
     if (!std::filesystem::exists(*logits_path_)) return;
-    if (!std::filesystem::is_regular_file(*logits_path_))
-      throw Error(*logits_path_, "this exists and is not a regular file", "Choose another name");
     if (!force_ && size > 0) throw Error(*logits_path_, "the output already exists", "Add --force to replace it");
   }
 

@@ -18,8 +18,9 @@ Vocabulary vocabulary_at(const Location& location) {
     return file.path == "tokenizer.json" || file.path.ends_with("tokenizer.pkl");
   };
   const FileSet& files = *location.files;
-  if (location.file.empty() && location.selector.empty() && std::ranges::any_of(files.list(), is_tokenizer) &&
-      std::ranges::none_of(files.list(), is_gguf)) {
+  if (location.file == "tokenizer.json" ||
+      (location.file.empty() && location.selector.empty() && std::ranges::any_of(files.list(), is_tokenizer) &&
+       std::ranges::none_of(files.list(), is_gguf))) {
     return vocabulary_from_files(assets_in(location.files), files.name());
   }
   Findings findings;

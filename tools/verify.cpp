@@ -6,8 +6,10 @@
 
 #include "formats/output_file.h"
 #include "lib/model/projector.h"
+#include "lib/model/vision_settings.h"
 #include "lib/text/unicode.h"
 #include "tools/command.h"
+#include "tools/paths.h"
 #include "tools/terminal.h"
 #include "tools/verify_report.h"
 
@@ -19,6 +21,12 @@ namespace fs = std::filesystem;
 void replace_with(OutputFile& file, std::string_view content) {
   file.write(0, content);
   file.commit(true);
+}
+
+bool is_projector(const Location& location) {
+  if (location.file.find("mmproj") == std::string::npos) return false;
+  Findings found_again;
+  return !projector_type(open_checkpoint(location, found_again).metadata).empty();
 }
 
 class Verify final : public Command {
@@ -52,8 +60,7 @@ class Verify final : public Command {
       throw Error(*text_, "the text is not UTF-8", "Save it as UTF-8");
     if (text_ && options_.text->empty())
       throw Error(*text_, "the file is empty", "Give some text, or leave out --text");
-    std::vector<Location> locations(files_.size());
-    std::ranges::transform(files_, locations.begin(), [](const std::string& file) { return locate(file); });
+    std::vector<Location> locations = locate_models();
 
     std::vector<Verification> results;
     {
@@ -68,7 +75,7 @@ class Verify final : public Command {
     const bool passed = std::ranges::all_of(results, &Verification::passed);
     if (!common.json) {
       print_verifications(results);
-    } else if (results.size() == 1) {
+    } else if (files_.size() == 1) {
       print_json(verification_json(results.front()));
     } else {
       Json files = Json::array();
@@ -88,8 +95,25 @@ class Verify final : public Command {
   }
 
  private:
+  /// A pattern such as *.gguf also names the later parts and the vision file, which a model takes along.
+  std::vector<Location> locate_models() const {
+    std::vector<Location> models, projectors;
+    for (const std::string& file : files_) {
+      if (is_later_part_among(file, files_)) continue;
+      Location location = locate(file);
+      (is_projector(location) ? projectors : models).push_back(std::move(location));
+    }
+    if (models.empty()) return projectors;
+    for (const Location& projector : projectors)
+      print_warning(projector.file + " is a vision file, so it is tested only as part of a model that takes it.");
+    return models;
+  }
+
   /// A slip of the hand must not put a report in the place of a model.
   void require_harmless_outputs() const {
+    for (const std::optional<std::string>& path : {save_, html_}) {
+      if (path) require_file_or_nothing(*path);
+    }
     const auto holds_data = [](const std::optional<std::string>& path) {
       return path && fs::exists(*path) && !fs::is_empty(*path);
     };

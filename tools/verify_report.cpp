@@ -76,9 +76,10 @@ void print_samples(const Verification& result) {
 }
 
 void print_verification(const Verification& result) {
-  print_heading(fmt::format("{} (mostly {}, {}){}", result.where, result.type,
-                            human_bytes(static_cast<double>(result.bytes)),
-                            result.against.empty() ? "" : " against " + result.against));
+  const std::string content = result.type.empty() ? ""
+                                                  : fmt::format(" (mostly {}, {})", result.type,
+                                                                human_bytes(static_cast<double>(result.bytes)));
+  print_heading(result.where + content + (result.against.empty() ? "" : " against " + result.against));
   for (const Stage* stage : result.stages()) {
     print_line(fmt::format("  {:12}{:9}{}", stage->name, name_of(stage->status()), stage->summary));
     if (stage == &result.logits) print_figures(result);

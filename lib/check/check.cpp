@@ -136,6 +136,8 @@ Findings Checked::findings() const {
 Checked check_model(const Location& location, const CheckOptions& options) {
   Checked checked;
   checked.checkpoint = open_checkpoint(location, checked.files.findings);
+  // A named file that does not open would otherwise go by the name of its folder.
+  if (checked.checkpoint.weight_files.empty() && !location.file.empty()) checked.checkpoint.where = location.name;
   run_checks(checked, options);
   return checked;
 }

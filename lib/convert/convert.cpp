@@ -8,6 +8,7 @@
 #include <cctype>
 #include <set>
 
+#include "formats/gguf.h"
 #include "lib/convert/approval.h"
 #include "lib/convert/assets.h"
 #include "lib/convert/journal.h"
@@ -26,12 +27,16 @@ namespace fs = std::filesystem;
 /// A remote source is bound by latency, so it gets at least this many ranges in flight.
 constexpr int kRemoteThreads = 12;
 
-fs::path output_path(const ConvertOptions& options, const Recipe& recipe) {
+fs::path named_output(const ConvertOptions& options, const Recipe& recipe) {
   fs::path path = options.output.lexically_normal();
   if (!path.has_filename()) path = path.parent_path();
   std::string label = recipe.name, name = path.filename();
-  if (name.empty() || name == "." || name == "..")
+  if (name.empty() || name == "." || name == ".." || name == ".gguf" || name == ".lfm")
     throw Error(options.output, "this is no name for an output", "Name a new file or folder");
+  if (const std::optional<SplitName> part = SplitName::parse(name); part && part->count > 1) {
+    throw Error(path, "this is the name of a part of a split model",
+                "Name the whole, as in " + part->prefix + ".gguf; --split-size or --part adds the numbers");
+  }
   for (char& letter : label)
     letter = letter == '/' ? '_' : static_cast<char>(std::toupper(static_cast<unsigned char>(letter)));
   if (const size_t slot = name.find("{type}"); slot != std::string::npos)
@@ -39,6 +44,24 @@ fs::path output_path(const ConvertOptions& options, const Recipe& recipe) {
   if (options.recipes.size() == 1) return path;
   const size_t stem = container_of(path) == Container::Safetensors ? name.size() : name.rfind('.');
   return path.replace_filename(name.insert(stem, "-" + label));
+}
+
+/// A link to a folder is followed, since a folder cannot be renamed onto it.
+fs::path output_path(const ConvertOptions& options, const Recipe& recipe) {
+  const fs::path path = named_output(options, recipe);
+  std::error_code absent;
+  if (container_of(path) != Container::Safetensors || !fs::is_symlink(path, absent) || !fs::is_directory(path, absent))
+    return path;
+  const fs::path target = fs::canonical(path);
+  return container_of(target) == Container::Safetensors ? target : path;
+}
+
+/// The new folder is made beside the old one, and cannot be renamed onto another file system.
+void require_no_mount_point(const fs::path& folder) {
+  struct stat own {};
+  struct stat parent {};
+  if (stat(folder.c_str(), &own) == 0 && stat((folder / "..").c_str(), &parent) == 0 && own.st_dev != parent.st_dev)
+    throw Error(folder, "a mount point cannot be replaced by the output", "Name a new folder inside it");
 }
 
 /// Replacing a folder deletes it, so it must hold nothing but what a conversion would put there.
@@ -64,8 +87,12 @@ void check_destination(const Artifact& artifact, const Checkpoint& source, bool 
     throw Error(path, fmt::format("this exists and is not a {}", is_folder ? "folder" : "regular file"),
                 "Choose another name; a file's ends in .gguf or .lfm");
   }
-  if (is_folder && fs::is_empty(path)) return;
-  if (is_folder) require_model_folder(path);
+  if (is_folder) {
+    require_no_mount_point(path);
+    if (fs::is_empty(path)) return;
+    require_not_source(path / "model.safetensors", source);  // The source's files may be links into it.
+    require_model_folder(path);
+  }
   if (!replace) throw Error(path, "the output already exists", "Add --force to replace it");
 }
 
@@ -146,6 +173,8 @@ std::vector<Artifact> lay_out_all(const Checkpoint& source, std::span<const Cali
 }  // namespace
 
 Conversion plan_conversion(const Checkpoint& source, const Model& model, const ConvertOptions& options) {
+  if (options.verify && options.packaging.part)
+    throw Error("--verify", "one part of a split model cannot be run", "Use `lfmtool verify` once all parts are there");
   std::vector<CalibratedOutput> outputs;
   for (const Recipe& recipe : options.recipes) outputs.push_back({model, recipe});
   Conversion conversion{lay_out_all(source, outputs, options),
@@ -177,8 +206,6 @@ Converted convert(const Checkpoint& source, Model model, const ConvertOptions& o
   }
   const std::optional<Activities> imatrix =
       options.imatrix ? std::optional(read_imatrix(options.imatrix, model)) : std::nullopt;
-  if (options.verify && options.packaging.part)
-    throw Error("--verify", "one part of a split model cannot be run", "Use `lfmtool verify` once all parts are there");
   std::optional<Verifier> verifier;
   if (options.verify) {
     verifier.emplace(source, model,

@@ -9,6 +9,7 @@
 #include "formats/output_file.h"
 #include "lib/check/check.h"
 #include "lib/edit/values.h"
+#include "lib/model/vision_settings.h"
 #include "lib/text/unicode.h"
 
 namespace lfm {
@@ -44,7 +45,7 @@ void apply_options(const EditOptions& options, GgufMetadata& metadata) {
     require_free(entry.first);
     metadata.set(std::move(entry.first), std::move(entry.second));
   }
-  if (options.chat_template)
+  if (options.chat_template && projector_type(metadata).empty())
     metadata.set("tokenizer.chat_template", unicode::with_unix_newlines(without_bom(*options.chat_template)));
 }
 
@@ -103,6 +104,18 @@ std::vector<KeyEdit> changes_between(const GgufMetadata& before, const GgufMetad
   return changes;
 }
 
+/// As when llama.context_length is set in an LFM2.
+void warn_of_foreign_keys(const GgufMetadata& metadata, EditedFile& file) {
+  const std::string own = metadata.string("general.architecture").value_or("");
+  for (const KeyEdit& change : file.changes) {
+    const std::string prefix = change.key.substr(0, change.key.find('.'));
+    if (!change.after || prefix == own || find_family(prefix, &Family::gguf_architecture) == nullptr) continue;
+    file.remaining.add("unknown-key", Severity::Warning, metadata.where(),
+                       change.key + " has no effect, because the architecture is " + own,
+                       "Set " + own + change.key.substr(prefix.size()) + " instead");
+  }
+}
+
 EditedFile plan_edit(const std::string& path, const EditOptions& options, GgufFile& file) {
   if (file.metadata.integer("split.no").value_or(0) != 0)
     throw Error(path, "only the first part of a split model holds its metadata", "Edit the part numbered 00001");
@@ -115,6 +128,7 @@ EditedFile plan_edit(const std::string& path, const EditOptions& options, GgufFi
 
   EditedFile result{path, changes_between(file.metadata, after.checkpoint.metadata), after.findings()};
   std::erase_if(result.remaining.all, [](const Finding& finding) { return finding.severity == Severity::Note; });
+  warn_of_foreign_keys(after.checkpoint.metadata, result);
   file.metadata = std::move(after.checkpoint.metadata);
   return result;
 }

@@ -96,6 +96,8 @@ GgufMetadata::Entry parse_assignment(const std::string& assignment, const GgufMe
   Json json = Json::parse(text, nullptr, false);
   if (key.starts_with("tokenizer.") && key.ends_with("_token_id")) json = token_id(text, json, metadata);
   const GgufValue* old = metadata.find(key);
+  if (old == nullptr && key.find_first_of(" \t") != std::string::npos)
+    throw Error("--set", fmt::format("the key '{}' has a blank in it", key), "Write it as in general.name=Mine");
   const std::string type = colon < equals   ? assignment.substr(colon + 1, equals - colon - 1)
                            : old != nullptr ? type_name(*old)
                                             : type_for_new_key(key, json);

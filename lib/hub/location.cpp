@@ -18,6 +18,16 @@ bool has_model_extension(std::string_view path) {
          path.ends_with(".pkl");
 }
 
+/// A snapshot in the Hub's cache is named after its commit, and its repository stands two folders up.
+std::string folder_name(const fs::path& folder) {
+  constexpr std::string_view kPrefix = "models--";
+  std::string repo = folder.parent_path().parent_path().filename();
+  if (folder.parent_path().filename() != "snapshots" || !repo.starts_with(kPrefix)) return folder.filename();
+  repo.erase(0, kPrefix.size());
+  if (const size_t dashes = repo.find("--"); dashes != std::string::npos) repo.replace(dashes, 2, "/");
+  return repo;
+}
+
 std::optional<Location> locate_local(const std::string& source) {
   std::error_code error;
   const fs::path path = source;
@@ -25,7 +35,7 @@ std::optional<Location> locate_local(const std::string& source) {
   if (fs::is_directory(status)) {
     // The absolute path gives "." and "model/" a name.
     const fs::path whole = (fs::absolute(path) / "").lexically_normal().parent_path();
-    return Location{.files = open_local_folder(path), .name = whole.filename()};
+    return Location{.files = open_local_folder(path), .name = folder_name(whole)};
   }
   if (fs::exists(status)) {
     const fs::path folder = path.has_parent_path() ? path.parent_path() : ".";

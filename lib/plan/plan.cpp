@@ -67,11 +67,12 @@ std::vector<const Rule*> choose_rules(const Model& model, const Recipe& recipe) 
   }
   std::vector<const Rule*> chosen(model.weights.size());
   for (const Rule& rule : recipe.rules) {
+    // GGUF's name for the head reaches a tied one too, as llama-quantize's --output-tensor-type does.
+    const std::string selector = rule.selector == "output" ? "head" : rule.selector;
     std::vector<size_t> matched;
     std::vector<int> layers;
     for (size_t i = 0; i < aliases.size(); ++i) {
-      if (std::ranges::none_of(aliases[i], [&](const std::string& name) { return matches(rule.selector, name); }))
-        continue;
+      if (std::ranges::none_of(aliases[i], [&](const std::string& name) { return matches(selector, name); })) continue;
       matched.push_back(i);
       if (layers.empty() || layers.back() != model.weights[i].layer) layers.push_back(model.weights[i].layer);
     }

@@ -106,8 +106,9 @@ class Verifier::Job {
   Verification run() {
     const Checkpoint& checkpoint = file_.checkpoint;
     if (!file_.model && !file_.findings().first_error()) describe_model(checkpoint);  // Names the known families.
-    result_.where = checkpoint.weight_files.empty() && !checkpoint.location.file.empty() ? checkpoint.location.name
-                                                                                         : checkpoint.where;
+    if (file_.model && verifier_.options_.projector && checkpoint.container != Container::Gguf)
+      throw Error("--mmproj", checkpoint.where + " is no GGUF, and so has no vision file", "Leave the option out");
+    result_.where = checkpoint.where;
     result_.type = commonest_type(checkpoint);
     for (const SourcePtr& file : checkpoint.weight_files) result_.bytes += file->size();
     if (reference_ == nullptr && checkpoint.bundle) attempt(result_.tensors, [&] { load_record(); });

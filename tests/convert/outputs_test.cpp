@@ -301,10 +301,10 @@ TEST_F(Outputs, VerificationRunsOnTheChosenDevice) {
   EXPECT_TRUE(refuses([&] { convert(tiny, "m.gguf"); }, {"--device cuda"}));
 }
 
-TEST_F(Outputs, ANameLikeALaterPartsDoesNotEscapeVerification) {
+TEST_F(Outputs, ANameLikeALaterPartsIsRefused) {
   options.verify = true;
-  convert(tiny, "m-00002-of-00003.gguf");
-  EXPECT_EQ(result.verifications.size(), 1U);
+  EXPECT_TRUE(refuses([&] { convert(tiny, "m-00002-of-00003.gguf"); }, {"part of a split model"}));
+  EXPECT_EQ(entries(), 0);
 }
 
 TEST_F(Outputs, AnEmptyTypeIsRefused) {
