@@ -42,6 +42,12 @@ std::string check_not_negative(const std::string& text) {
   return value >= 0 && std::isfinite(value) ? "" : text + " is not a number of zero or more";
 }
 
+/// CLI11 would read 010 as octal.
+std::string without_leading_zeros(std::string text) {
+  while (text.size() > 1 && text[0] == '0' && text[1] >= '0' && text[1] <= '9') text.erase(0, 1);
+  return text;
+}
+
 struct Declare {
   CLI::App& app;
   const Argument& argument;
@@ -57,7 +63,7 @@ struct Declare {
       option->required();
     }
     if constexpr (std::is_assignable_v<T&, double> && !std::is_same_v<T, std::string>)
-      option->check(check_not_negative);
+      option->transform(without_leading_zeros)->check(check_not_negative);
   }
 };
 
@@ -113,6 +119,7 @@ int run(int argc, char** argv) {
     sub.add_flag("--json", common.json, "Print the result as JSON");
     sub.add_flag("--quiet", common.quiet, "Print no progress or notes");
     sub.add_option("--threads", common.threads, "Threads to use (default: every available CPU)")
+        ->transform(without_leading_zeros)
         ->check(CLI::Range(1, 1024));
     sub.add_option("--device", device, "Where to compute (auto is the CPU)")
         ->check(CLI::IsMember({"auto", "cpu", "cuda"}));

@@ -68,6 +68,10 @@ TEST_F(Commands, ATurnIsTheSameHoweverItsLineEnds) {
   expect_refusal("verify tiny --text empty.txt", "empty.txt: the file is empty");
 }
 
+TEST_F(Commands, ANumberWithALeadingZeroIsDecimal) {
+  EXPECT_EQ(json("run tiny -p Hi --ignore-eos -n 010 --threads 08")["generated_tokens"], 10);
+}
+
 TEST_F(Commands, AChatReusesItsCache) {
   std::istringstream turns(
       run("run tiny --chat --json", R"(printf 'Why is the sky blue?\nHello\n/clear\nHello\n' |)").out);
