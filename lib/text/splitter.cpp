@@ -5,6 +5,8 @@
 
 #include "formats/error.h"
 #include "formats/limits.h"
+#include "lib/text/split_pattern.h"
+#include "lib/text/unicode.h"
 
 namespace lfm {
 namespace {
@@ -18,17 +20,6 @@ Error pattern_error(const std::string& where, int code) {
           "Use the model's original tokenizer.json"};
 }
 
-/// PCRE2's `\s` also matches U+180E, which `tokenizers` does not count as a space.
-std::string with_unicode_spaces(std::string_view pattern) {
-  std::string out;
-  for (size_t i = 0; i < pattern.size();) {
-    const std::string_view item = pattern.substr(i, pattern[i] == '\\' ? 2 : 1);
-    out += item == "\\s" ? "\\p{White_Space}" : item == "\\S" ? "\\P{White_Space}" : item;
-    i += item.size();
-  }
-  return out;
-}
-
 }  // namespace
 
 struct Splitter::Scratch {
@@ -40,7 +31,7 @@ struct Splitter::Scratch {
 
 Splitter::Splitter(const std::vector<std::string>& patterns, std::string where) : where_(std::move(where)) {
   for (const std::string& original : patterns) {
-    const std::string pattern = with_unicode_spaces(original);
+    const std::string pattern = translate_split_pattern(original, where_);
     int error = 0;
     PCRE2_SIZE offset = 0;
     constexpr uint32_t kOptions = PCRE2_UTF | PCRE2_UCP | PCRE2_MULTILINE | PCRE2_NEVER_BACKSLASH_C;
@@ -62,15 +53,17 @@ void Splitter::split_from(size_t level, std::string_view text, Scratch& scratch,
   if (level == patterns_.size()) return visit(text);
   const PCRE2_SIZE* found = pcre2_get_ovector_pointer(scratch.match.get());
   size_t at = 0;
-  while (at < text.size()) {
-    const int status = pcre2_match(patterns_[level].get(), units(text), text.size(), at,
-                                   PCRE2_NO_UTF_CHECK | PCRE2_NOTEMPTY, scratch.match.get(), scratch.context.get());
+  for (size_t from = 0; from < text.size();) {
+    const int status = pcre2_match(patterns_[level].get(), units(text), text.size(), from, PCRE2_NO_UTF_CHECK,
+                                   scratch.match.get(), scratch.context.get());
     if (status == PCRE2_ERROR_NOMATCH) break;
     if (status < 0) throw pattern_error(where_, status);
     const size_t begin = found[0], end = found[1];
     split_from(level + 1, text.substr(at, begin - at), scratch, visit);
     split_from(level + 1, text.substr(begin, end - begin), scratch, visit);
-    at = end;
+    from = at = end;
+    // An empty match cuts the text too, and the search goes on one character later.
+    if (begin == end && end < text.size()) from += unicode::first(text.substr(end)).bytes;
   }
   split_from(level + 1, text.substr(at), scratch, visit);
 }

@@ -34,6 +34,11 @@ PATTERNS = {
     "qwen2": START + r"\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+" + TAIL,
     "qwen35": START + r"[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+" + TAIL,
     "with_gaps": r"\p{Lu}\p{Ll}*|\d\d",
+    # What follows means other things to PCRE2 than to Oniguruma.
+    "counts": r"\p{N}{1,3}+|(l|é){2}?o|a{,3}=",
+    "escapes": r"\h+|\v|\p{Han}+|\u0077\x6f",
+    "words": r"\b\w{2}|[^\w]\W\B",
+    "empty_matches": r"a*|\d",
 }
 
 
