@@ -73,6 +73,7 @@ class Run final : public Command {
     const Precision precision = exact_ ? Precision::Exact : logits_path_ ? Precision::Standard : Precision::Fast;
     runner_.emplace(model_, precision, common, !image_paths_.empty());
     tokenizer_.emplace(load_vocabulary(runner_->checkpoint));
+    for (const std::string& note : tokenizer_->vocabulary().notes) print_warning(note + ".");
     if (!raw_ && !converses && !system_ && tokenizer_->vocabulary().chat_template.empty()) {
       print_note(common, "the model has no chat template, so it continues the text as with --raw");
       raw_ = true;

@@ -39,6 +39,7 @@ class Tokenize final : public Command {
 
   Outcome run(const Common& common) override {
     const Tokenizer tokenizer(vocabulary_at(locate(model_)));
+    for (const std::string& note : tokenizer.vocabulary().notes) print_warning(note + ".");
     const ChatMessage turn{"user", prompt_ ? *prompt_ : chat_ ? read_turn() : read_standard_input()};
     const std::vector<TokenId> ids =
         chat_ ? tokenizer.encode_plain(render_chat(tokenizer.vocabulary(), std::span(&turn, 1)))

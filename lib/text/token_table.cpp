@@ -50,6 +50,7 @@ void add_token(Vocabulary& vocabulary, int64_t id, std::string_view text, bool s
   place_token(vocabulary, id, text,
               special || looks_like_control(text) ? TokenType::kControl : TokenType::kUserDefined);
   name_placeholders(vocabulary, before);
+  vocabulary.added_rules.erase(static_cast<TokenId>(id));  // Of a token that is listed twice, the last entry counts.
   if (rules != AddedTokenRules()) vocabulary.added_rules[static_cast<TokenId>(id)] = rules;
 }
 

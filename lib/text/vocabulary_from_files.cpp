@@ -2,10 +2,13 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <cctype>
 #include <nlohmann/json.hpp>
+#include <unordered_set>
 
 #include "formats/error.h"
 #include "formats/json.h"
+#include "lib/text/added_tokens.h"
 #include "lib/text/tiktoken.h"
 #include "lib/text/token_table.h"
 #include "lib/text/tokenizer_json.h"
@@ -27,6 +30,19 @@ struct Settings {
   }
 };
 
+/// A token is given as its text, or as an object that holds it.
+Json content_of(const Json& token) { return token.is_object() ? token.value("content", Json()) : token; }
+
+bool has_word(std::string_view text, std::string_view word) {
+  const auto is_letter = [&](size_t at) {
+    return at < text.size() && (std::isalnum(static_cast<unsigned char>(text[at])) != 0 || text[at] == '_');
+  };
+  for (size_t at = text.find(word); at < text.size(); at = text.find(word, at + 1)) {
+    if ((at == 0 || !is_letter(at - 1)) && !is_letter(at + word.size())) return true;
+  }
+  return false;
+}
+
 class Loader {
  public:
   Loader(const AssetReader& read, const std::string& where) : read_(read), where_(where) {}
@@ -47,6 +63,7 @@ class Loader {
     read_extra_tokens();
     read_templates();
     read_special_ids();
+    note_unheeded_tokens();
     return std::move(vocabulary_);
   }
 
@@ -63,8 +80,40 @@ class Loader {
     return {name, text ? parse_json_object(*text, path(name)) : Json::object()};
   }
 
-  /// transformers adds the tokens that only tokenizer_config.json lists.
+  void read_extra_token(const Settings& file, int64_t id, const std::string& text, bool special,
+                        const AddedTokenRules& rules) {
+    const bool is_free = id < 0 || id >= std::ssize(vocabulary_.tokens) || vocabulary_.types[id] == TokenType::kUnused;
+    if (!is_free && vocabulary_.tokens[id] != text) {
+      note(fmt::format(R"(token {} is "{}" in tokenizer.json, which is used, but "{}" in {})", id,
+                       vocabulary_.tokens[id], text, file.name));
+    } else if (is_free || !is_added(vocabulary_.types[id])) {
+      add_token(vocabulary_, id, text, special, rules);
+      note(fmt::format("{} adds the token \"{}\", which the added_tokens of tokenizer.json lack", file.name, text));
+    } else if (&file == &tokenizer_config_ && !match_alike(static_cast<TokenId>(id), rules)) {
+      note(
+          fmt::format("the token \"{}\" has one lstrip, rstrip, single_word or normalized in tokenizer.json, which is "
+                      "used, and another in {}",
+                      text, file.name));
+    }
+  }
+
+  bool match_alike(TokenId id, AddedTokenRules rules) const {
+    const auto found = vocabulary_.added_rules.find(id);
+    const AddedTokenRules own = found == vocabulary_.added_rules.end() ? AddedTokenRules() : found->second;
+    if (!normalized(vocabulary_, "")) rules.normalized = own.normalized;  // There is no normalizer.
+    return rules == own;
+  }
+
+  /// transformers turns to special_tokens_map.json and added_tokens.json only where this table is absent.
+  bool is_older_layout() const { return !tokenizer_config_.content.contains("added_tokens_decoder"); }
+
+  /// transformers adds the tokens that only the files beside tokenizer.json list.
   void read_extra_tokens() {
+    const Settings older = is_older_layout() ? settings("added_tokens.json") : Settings();
+    for (const auto& item : older.content.items()) {
+      if (!item.value().is_number_integer()) malformed(older, item.key(), "an id");
+      read_extra_token(older, item.value(), item.key(), false, {.normalized = true});
+    }
     const Json listed = tokenizer_config_["added_tokens_decoder"];
     for (const auto& item : listed.items()) {
       const Json& token = item.value();
@@ -75,15 +124,47 @@ class Loader {
       const int64_t id = std::strtoll(item.key().c_str(), nullptr, 10);
       const std::string text = token["content"];
       const auto flag = [&](const char* key) { return token.value(key, Json()) == true; };
-      if (id >= std::ssize(vocabulary_.tokens) || vocabulary_.types[id] == TokenType::kUnused) {
-        add_token(vocabulary_, id, text, flag("special"),
-                  {flag("lstrip"), flag("rstrip"), flag("single_word"), flag("normalized")});
-        note(fmt::format("tokenizer_config.json adds the token \"{}\", which tokenizer.json lacks", text));
-      } else if (vocabulary_.tokens[id] != text) {
-        note(fmt::format(R"(token {} is "{}" in tokenizer.json, which is used, but "{}" in tokenizer_config.json)", id,
-                         vocabulary_.tokens[id], text));
+      const bool normalizes = token.value("normalized", Json()).is_null() ? !flag("special") : flag("normalized");
+      read_extra_token(tokenizer_config_, id, text, flag("special"),
+                       {flag("lstrip"), flag("rstrip"), flag("single_word"), normalizes});
+    }
+  }
+
+  bool templates_use(const std::string& variable) const {
+    return has_word(vocabulary_.chat_template, variable) ||
+           std::ranges::any_of(vocabulary_.named_templates,
+                               [&](const auto& named) { return has_word(named.second, variable); });
+  }
+
+  /// transformers makes an added token of each one that these files name, and shows it to the template by that name.
+  void note_unheeded_tokens() {
+    std::unordered_set<std::string> seen;
+    for (size_t id = 0; id < vocabulary_.tokens.size(); ++id) {
+      if (is_added(vocabulary_.types[id])) seen.insert(vocabulary_.tokens[id]);
+    }
+    const auto check = [&](const Settings& file, const std::string& key, const Json& token) {
+      const Json content = content_of(token);
+      if (!content.is_string() || content == "") return;
+      const std::string text = content;
+      const bool is_role = key == "bos_token" || key == "eos_token" || key == "pad_token" || key == "unk_token";
+      if (!is_role && key.ends_with("_token") && templates_use(key))
+        note(fmt::format("the chat template uses {} of {}, which is left undefined", key, file.name));
+      if (!seen.insert(text).second) return;
+      if (is_role && std::ranges::count(vocabulary_.tokens, text) == 0) return;  // `named_id` notes these.
+      note(fmt::format("{} names \"{}\" in {}, but it is no added token of tokenizer.json, so it is read as plain text",
+                       file.name, text, key));
+    };
+    for (const Settings* file : {&tokenizer_config_, &special_map_}) {
+      if (file == &special_map_ && !is_older_layout()) continue;
+      for (const auto& item : file->content.items()) {
+        if (item.key().ends_with("_token")) check(*file, item.key(), item.value());
+        if (item.key() != "additional_special_tokens" && item.key() != "extra_special_tokens") continue;
+        for (const auto& one : item.value().items())
+          check(*file, item.value().is_object() ? one.key() : item.key(), one.value());
       }
     }
+    if (tokenizer_config_["split_special_tokens"] == true)
+      note("tokenizer_config.json sets split_special_tokens, but special tokens are kept whole");
   }
 
   std::optional<std::string> template_file(const std::string& name) const {
@@ -132,9 +213,13 @@ class Loader {
   /// The token that the tokenizer's own files give for a role such as "eos".
   std::optional<TokenId> named_id(const std::string& role) {
     const std::string key = role + "_token";
+    const Json first = content_of(tokenizer_config_[key]), second = content_of(special_map_[key]);
+    if (is_older_layout() && !first.is_null() && !second.is_null() && first != second) {
+      note(fmt::format("{} is {} in {}, which is used, but {} in {}", key, dump_json(first), tokenizer_config_.name,
+                       dump_json(second), special_map_.name));
+    }
     for (const Settings* file : {&tokenizer_config_, &special_map_}) {
-      Json value = (*file)[key];
-      if (value.is_object()) value = value.value("content", Json());
+      const Json value = content_of((*file)[key]);
       if (value.is_null()) continue;
       if (!value.is_string()) malformed(*file, key, "a token");
       const auto found = std::ranges::find(vocabulary_.tokens, value.get<std::string>());
@@ -200,6 +285,15 @@ class Loader {
       }
     }
     fall_back(v.eos, v.stop_ids);
+    for (const auto& [key, id] :
+         {std::pair{"bos_token", v.bos}, {"eos_token", v.eos}, {"pad_token", v.pad}, {"unk_token", v.unk}}) {
+      const bool named = !tokenizer_config_[key].is_null() || (is_older_layout() && !special_map_[key].is_null());
+      if (!id || named || !templates_use(key)) continue;
+      note(
+          fmt::format("the chat template uses {}, which tokenizer_config.json lacks, so it gets \"{}\" here and "
+                      "nothing in transformers",
+                      key, v.tokens[*id]));
+    }
   }
 
   const AssetReader& read_;

@@ -135,6 +135,11 @@ TEST(Tokenizer, RefusesByNameWhatItCannotFollow) {
     EXPECT_TRUE(
         refuses([&] { const Tokenizer tokenizer(tiny_with("tokenizer.json", bad.first)); }, {"model", bad.second}));
   }
+  for (const char* pattern : {R"([\p{L}&&[^a]])", "[^a[b]]", "[[:alpha:]]", "(?m:.)", "a(?i)b|c", R"(\pL)", R"(\X)"}) {
+    Vocabulary vocabulary = load(tiny_files());
+    vocabulary.split = {pattern};
+    EXPECT_TRUE(refuses([&] { const Tokenizer tokenizer(vocabulary); }, {"split pattern is not supported"})) << pattern;
+  }
   EXPECT_TRUE(refuses([] { load({}); }, {"no tokenizer.json"}));
   EXPECT_TRUE(refuses([] { load({{"tokenizer.json", "{\"model\": "}}); }, {"model/tokenizer.json", "not valid"}));
 }
@@ -170,6 +175,47 @@ TEST(VocabularyFiles, NotesFilesThatDisagree) {
   const Vocabulary other_eos = tiny_with("config.json", R"({"eos_token_id": 0})");
   EXPECT_EQ(other_eos.stop_ids, (Ids{2, 0}));
   EXPECT_EQ(other_eos.notes.size(), 1U);
+}
+
+// The ids are AutoTokenizer's.
+TEST(VocabularyFiles, AddsTheTokensThatOnlyOtherFilesList) {
+  const Vocabulary listed = tiny_with("added_tokens.json", R"({"<new>": 1024, "<|pad|>": 0})");
+  EXPECT_EQ(Tokenizer(listed).encode("the<new>"), (Ids{1, 87, 262, 1024}));
+  const Vocabulary promoted =
+      tiny_with("tokenizer_config.json", R"({"added_tokens_decoder": {"262": {"content": "he", "special": true}}})");
+  EXPECT_EQ(Tokenizer(promoted).encode("see the sky"), (Ids{1, 657, 72, 260, 262, 910}));
+  EXPECT_TRUE(listed.notes.size() == 1 && promoted.notes.size() == 1);
+
+  Json tokens = Json::parse(tiny_files()["tokenizer.json"])["added_tokens"];
+  for (const bool strips : {true, false}) tokens.push_back({{"id", 1024}, {"content", "<new>"}, {"lstrip", strips}});
+  EXPECT_EQ(Tokenizer(tiny_with("tokenizer.json", Json{{"added_tokens", tokens}}.dump())).encode("a <new>"),
+            (Ids{1, 68, 224, 1024}));
+}
+
+// With each of these, AutoTokenizer gives other ids than `tokenizers`, or renders another prompt than lfmtool.
+TEST(VocabularyFiles, NotesWhatOnlyTransformersHeeds) {
+  const char *config = "tokenizer_config.json", *map = "special_tokens_map.json";
+  const std::tuple<const char*, const char*, const char*> cases[] = {
+      {config, R"({"split_special_tokens": true})", "split_special_tokens"},
+      {config, R"({"added_tokens_decoder": {"2": {"content": "<|im_end|>", "lstrip": true}}})", "lstrip"},
+      {config, R"({"additional_special_tokens": ["<|pad|>", "<new>"]})", "additional_special_tokens"},
+      {config, R"({"extra_special_tokens": {"image_token": "<new>"}})", "image_token"},
+      {config, R"({"mask_token": {"content": "<new>"}})", "mask_token"},
+      {config, R"({"pad_token": "he"})", "pad_token"},
+      {config, R"({"bos_token": null})", "bos_token"},
+      {map, R"({"additional_special_tokens": ["<new>"]})", "additional_special_tokens"},
+      {map, R"({"eos_token": "<|pad|>"})", "eos_token"}};
+  for (const auto& [file, patch, key] : cases) {
+    const std::vector<std::string> notes = tiny_with(file, patch).notes;
+    ASSERT_EQ(notes.size(), 1U) << patch;
+    EXPECT_NE(notes[0].find(key), std::string::npos) << notes[0];
+  }
+  Files files = tiny_files();
+  files[config] = R"({"sep_token": "<|pad|>", "added_tokens_decoder": {"2": {"content": "<|im_end|>"}}})";
+  files["chat_template.jinja"] = "{{ my_sep_token }}{{ sep_token_id }}";
+  EXPECT_TRUE(load(files).notes.empty());
+  files["chat_template.jinja"] += "{{sep_token}}";
+  EXPECT_EQ(load(files).notes.size(), 1U);
 }
 
 TEST(VocabularyFiles, WritesFilesThatReadBackTheSame) {
