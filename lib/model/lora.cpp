@@ -21,6 +21,7 @@ constexpr const char* kTemplateFiles[] = {"chat_template.jinja", "chat_template.
                                           "additional_chat_templates/tool_use.jinja"};
 constexpr std::string_view kPrefix = "base_model.model.";
 constexpr const char* kRightBase = "Use the base model that the adapter was trained on";
+constexpr const char* kOwnConfig = "Use the adapter_config.json that was saved with these tensors";
 
 /// A low-rank update: `left` [rows, rank] times `right` [rank, columns], times `scale`.
 struct Update {
@@ -114,6 +115,7 @@ class Merger {
       model_.weights.insert(model_.weights.begin() + 1, model_.weights.front())->role = Role::Head;
     }
     for (Weight& weight : model_.weights) {
+      layer_ = weight.layer;
       if (is_expert(weight.role)) {
         weight.tensor = merge_experts(weight);
       } else {
@@ -170,6 +172,17 @@ class Merger {
     return config_.rank(target);
   }
 
+  /// PEFT would drop the module's tensors in silence.
+  void require_targeted(const std::string& module) const {
+    std::optional<std::string> option = config_.option_that_skips(module, layer_);
+    // The targets may be named as in the language model alone.
+    if (option == "target_modules" && module.starts_with(kNestedPrefix))
+      option = config_.option_that_skips("model." + module.substr(kNestedPrefix.size()), layer_);
+    if (option)
+      throw Error(where_, fmt::format("{} leaves out {}, but the adapter has tensors for it", *option, module),
+                  kOwnConfig);
+  }
+
   bool head_is_trained_apart() const {
     return !config_.keeps_head_tied() &&
            (config_.saves(module_of(name_of(Role::Embedding))) || config_.saves(module_of(name_of(Role::Head))));
@@ -222,13 +235,23 @@ class Merger {
     const int64_t rows = tensor.rows(), columns = tensor.row_length();
     if (stored_.contains(module + ".lora_A.weight")) {
       // A router is no linear layer to PEFT, which names its parameter instead.
-      const std::string& target = role == Role::Router ? name : module;
+      const bool is_parameter = role == Role::Router || config_.targets_parameter(name);
+      const std::string& target = is_parameter ? name : module;
+      // PEFT rewrites the targets of an adapter whose experts it has to fuse.
+      if (!is_parameter && !is_expert(role)) require_targeted(module);
       const int64_t rank = rank_of(target);
       tensor = updated(tensor, {require(module + ".lora_B.weight", {rows, rank}),
                                 require(module + ".lora_A.weight", {rank, columns}), config_.scale(target)});
-      if (const std::string lengths = module + ".lora_magnitude_vector"; stored_.contains(lengths))
-        tensor = with_row_lengths(tensor, require(lengths, {rows}));
+      const std::string lengths = module + ".lora_magnitude_vector";
+      if (stored_.contains(lengths) != config_.uses_dora()) {
+        throw Error(where_,
+                    fmt::format("use_dora is {}, but tensor {} is {}", config_.uses_dora(), lengths,
+                                config_.uses_dora() ? "missing" : "stored"),
+                    kOwnConfig);
+      }
+      if (config_.uses_dora()) tensor = with_row_lengths(tensor, require(lengths, {rows}));
     } else if (stored_.contains(module + ".lora_embedding_A")) {
+      require_targeted(module);
       const int64_t rank = rank_of(module);
       tensor =
           updated(tensor, {transposed(require(module + ".lora_embedding_A", {rank, rows})),
@@ -288,6 +311,7 @@ class Merger {
   LoraConfig config_;
   Model& model_;
   bool is_nested_ = false;  ///< Trained on a wrapper of the language model.
+  int layer_ = kNoLayer;    ///< Of the weight that is being merged.
   std::map<std::string, Stored> stored_;
 };
 

@@ -14,29 +14,30 @@ namespace lfm {
 namespace {
 
 /// Options that steer training alone, or whose effect the stored tensors show.
-constexpr std::string_view kInert[] = {"auto_mapping",
-                                       "base_model_name_or_path",
-                                       "bias",
-                                       "eva_config",
-                                       "exclude_modules",
-                                       "inference_mode",
-                                       "layers_pattern",
-                                       "layers_to_transform",
-                                       "lora_dropout",
-                                       "megatron_core",
-                                       "peft_version",
-                                       "qalora_group_size",
-                                       "revision",
-                                       "runtime_config",
-                                       "target_modules",
-                                       "target_parameters",
-                                       "task_type",
-                                       "use_dora"};
+constexpr std::string_view kInert[] = {"auto_mapping",   "base_model_name_or_path", "bias",         "eva_config",
+                                       "inference_mode", "layers_pattern",          "lora_dropout", "megatron_core",
+                                       "peft_version",   "qalora_group_size",       "revision",     "runtime_config",
+                                       "task_type"};
 /// The others, such as PiSSA, also change the base's weights.
 constexpr std::string_view kPlainStarts[] = {"true", "false", "null", R"("gaussian")", R"("eva")", R"("orthogonal")"};
 
 bool ends_with_module(const std::string& name, const std::string& ending) {
   return name == ending || name.ends_with("." + ending);
+}
+
+/// Null if `pattern` is not valid. It must match a whole name.
+std::shared_ptr<pcre2_code> compile(const std::string& pattern) {
+  int error = 0;
+  PCRE2_SIZE offset = 0;
+  return {pcre2_compile(reinterpret_cast<PCRE2_SPTR>(pattern.data()), pattern.size(),
+                        PCRE2_ANCHORED | PCRE2_ENDANCHORED, &error, &offset, nullptr),
+          pcre2_code_free};
+}
+
+bool matches(const pcre2_code& pattern, const std::string& name) {
+  const std::unique_ptr<pcre2_match_data, decltype(&pcre2_match_data_free)> match(pcre2_match_data_create(1, nullptr),
+                                                                                  pcre2_match_data_free);
+  return pcre2_match(&pattern, reinterpret_cast<PCRE2_SPTR>(name.data()), name.size(), 0, 0, match.get(), nullptr) >= 0;
 }
 
 }  // namespace
@@ -60,13 +61,8 @@ LoraConfig::LoraConfig(const Json& config, const std::string& where) {
     const Json* patterns = reader.find(pattern_key);
     if (patterns == nullptr || patterns->is_null()) return result;
     for (const auto& item : patterns->items()) {
-      const std::string pattern = R"((.*\.)?()" + item.key() + ")$";
-      int error = 0;
-      PCRE2_SIZE offset = 0;
-      pcre2_code* code = pcre2_compile(reinterpret_cast<PCRE2_SPTR>(pattern.data()), pattern.size(), PCRE2_ANCHORED,
-                                       &error, &offset, nullptr);
-      auto& exception = result.exceptions.emplace_back(std::shared_ptr<pcre2_code>(code, pcre2_code_free), 0);
-      if (code == nullptr || !patterns->is_object() || !item.value().is_number())
+      auto& exception = result.exceptions.emplace_back(compile(R"((.*\.)?()" + item.key() + ")"), 0);
+      if (exception.first == nullptr || !patterns->is_object() || !item.value().is_number())
         reader.refuse(pattern_key, "does not map regular expressions to numbers at " + item.key());
       exception.second = item.value().get<double>();
     }
@@ -76,7 +72,27 @@ LoraConfig::LoraConfig(const Json& config, const std::string& where) {
   alpha_ = patterned("lora_alpha", "alpha_pattern");
   rank_stabilized_ = reader.get<bool>("use_rslora").value_or(false);
   keeps_head_tied_ = reader.get<bool>("ensure_weight_tying").value_or(false);
-  saved_ = reader.get<std::vector<std::string>>("modules_to_save").value_or(saved_);
+  uses_dora_ = reader.get<bool>("use_dora").value_or(false);
+
+  const auto listed = [&](const char* key) {
+    return Selection{nullptr, reader.get<std::vector<std::string>>(key).value_or(std::vector<std::string>())};
+  };
+  const auto selected = [&](const char* key) {
+    const Json* value = reader.find(key);
+    if (value == nullptr || !value->is_string()) return listed(key);
+    if (*value == "all-linear") return Selection();
+    Selection selection{compile(value->get<std::string>()), {}};
+    if (selection.empty()) reader.refuse(key, "is not a regular expression");
+    return selection;
+  };
+  saved_ = listed("modules_to_save");
+  parameters_ = listed("target_parameters");
+  targets_ = selected("target_modules");
+  excluded_ = selected("exclude_modules");
+  const char* layers_key = "layers_to_transform";
+  const Json* layers = reader.find(layers_key);
+  layers_ = layers != nullptr && layers->is_number() ? std::vector{reader.get<int64_t>(layers_key).value()}
+                                                     : reader.get<std::vector<int64_t>>(layers_key).value_or(layers_);
 
   const char* tokens_key = "trainable_token_indices";
   if (const Json* tokens = reader.find(tokens_key); tokens != nullptr && !tokens->is_null()) {
@@ -95,12 +111,14 @@ LoraConfig::LoraConfig(const Json& config, const std::string& where) {
   }
 }
 
+bool LoraConfig::Selection::holds(const std::string& module) const {
+  if (pattern != nullptr) return matches(*pattern, module);
+  return std::ranges::any_of(endings, [&](const std::string& ending) { return ends_with_module(module, ending); });
+}
+
 double LoraConfig::Patterned::of(const std::string& target) const {
-  const std::unique_ptr<pcre2_match_data, decltype(&pcre2_match_data_free)> match(pcre2_match_data_create(1, nullptr),
-                                                                                  pcre2_match_data_free);
   for (const auto& [pattern, value] : exceptions) {
-    const auto* text = reinterpret_cast<PCRE2_SPTR>(target.data());
-    if (pcre2_match(pattern.get(), text, target.size(), 0, 0, match.get(), nullptr) >= 0) return value;
+    if (matches(*pattern, target)) return value;
   }
   return usual;
 }
@@ -114,8 +132,17 @@ float LoraConfig::scale(const std::string& target) const {
   return static_cast<float>(alpha_.of(target) / (rank_stabilized_ ? std::sqrt(rank) : rank));
 }
 
-bool LoraConfig::saves(const std::string& module) const {
-  return std::ranges::any_of(saved_, [&](const std::string& ending) { return ends_with_module(module, ending); });
+bool LoraConfig::saves(const std::string& module) const { return saved_.holds(module); }
+
+bool LoraConfig::targets_parameter(const std::string& name) const { return parameters_.holds(name); }
+
+std::optional<std::string> LoraConfig::option_that_skips(const std::string& module, int64_t layer) const {
+  if (excluded_.holds(module)) return "exclude_modules";
+  if (!targets_.empty() && !targets_.holds(module)) return "target_modules";
+  // A module that is named in full, or by a regular expression, is taken in any layer.
+  const bool in_any_layer = targets_.pattern != nullptr || std::ranges::count(targets_.endings, module) > 0;
+  if (!in_any_layer && !layers_.empty() && std::ranges::count(layers_, layer) == 0) return "layers_to_transform";
+  return std::nullopt;
 }
 
 std::vector<int64_t> LoraConfig::trained_tokens(const std::string& module) const {

@@ -3,6 +3,7 @@
 
 #include <map>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -25,19 +26,35 @@ class LoraConfig {
   /// The rows of `module` that were trained one by one.
   std::vector<int64_t> trained_tokens(const std::string& module) const;
   bool keeps_head_tied() const { return keeps_head_tied_; }
+  bool uses_dora() const { return uses_dora_; }
+  bool targets_parameter(const std::string& name) const;
+  /// The option by which PEFT leaves `module` of `layer` as it is, if there is one.
+  std::optional<std::string> option_that_skips(const std::string& module, int64_t layer) const;
 
  private:
+  using Pattern = std::shared_ptr<pcre2_real_code_8>;
+
+  /// Modules, by one regular expression or by the ends of their names.
+  struct Selection {
+    Pattern pattern;
+    std::vector<std::string> endings;
+
+    bool empty() const { return pattern == nullptr && endings.empty(); }
+    bool holds(const std::string& module) const;
+  };
+
   /// A number, and the exceptions to it by regular expression. The first that matches wins.
   struct Patterned {
     double usual;
-    std::vector<std::pair<std::shared_ptr<pcre2_real_code_8>, double>> exceptions;
+    std::vector<std::pair<Pattern, double>> exceptions;
 
     double of(const std::string& target) const;
   };
 
   Patterned rank_, alpha_;
-  bool rank_stabilized_, keeps_head_tied_;
-  std::vector<std::string> saved_;
+  bool rank_stabilized_, keeps_head_tied_, uses_dora_;
+  Selection targets_, excluded_, parameters_, saved_;
+  std::vector<int64_t> layers_;
   std::map<std::string, std::vector<int64_t>> tokens_;  ///< By the end of the module's name.
 };
 
