@@ -96,6 +96,12 @@ void refuse_unread(ConfigReader& config, const std::string& name) {
   }
 }
 
+/// For a switch that is on unless it is stated, and whose other position is not implemented.
+void refuse_null(ConfigReader& config, const std::string& key) {
+  if (config.is_null(key))
+    config.refuse(key, "is null, which transformers takes as false, and only true is implemented");
+}
+
 void set_rotary_share(ConfigReader& config, const std::string& key, double share, Model& model) {
   Settings& settings = model.settings;
   const PartialRope effect = model.family->partial_rope;
@@ -163,7 +169,9 @@ void read_rope(ConfigReader& config, Model& model) {
     return static_cast<float>(*value);
   };
 
-  const double outer_share = config.get<double>("partial_rotary_factor").value_or(model.family->default_rotary_share);
+  const double outer_share =
+      config.get<double>("partial_rotary_factor")
+          .value_or(config.is_null("partial_rotary_factor") ? 1 : model.family->default_rotary_share);
   set_rotary_share(config, "partial_rotary_factor",
                    config.get<double>(stem + "partial_rotary_factor").value_or(outer_share), model);
   if (std::vector<int64_t>& sections = model.settings.rope_sections; !sections.empty()) {
@@ -174,16 +182,22 @@ void read_rope(ConfigReader& config, Model& model) {
   }
   if (scaling.kind != Kind::None) scaling.factor = required("factor");
   if (scaling.kind == Kind::Llama3 || scaling.kind == Kind::Yarn) {
-    scaling.original_context =
-        config.get<int64_t>(stem + "original_max_position_embeddings").value_or(model.settings.context);
+    const std::string key = "original_max_position_embeddings";
+    const std::optional<int64_t> outer = config.get<int64_t>(key), inner = config.get<int64_t>(stem + key);
+    if (outer && inner && outer != inner) config.report_conflict(key, stem + key);
+    scaling.original_context = outer.value_or(inner.value_or(model.settings.context));
   }
   if (scaling.kind == Kind::Llama3) {
     scaling.low_frequency_factor = required("low_freq_factor");
     scaling.high_frequency_factor = required("high_freq_factor");
+    if (scaling.high_frequency_factor < scaling.low_frequency_factor)
+      config.refuse(stem + "high_freq_factor", "is below low_freq_factor");
   }
   if (scaling.kind == Kind::Yarn) {
     config.require_value(stem + "beta_fast", 32);
     config.require_value(stem + "beta_slow", 1);
+    config.require_value(stem + "truncate", true);
+    refuse_null(config, stem + "truncate");
   }
   refuse_unread(config, name);
 }
@@ -320,6 +334,7 @@ void read_config(const Json& json, const std::string& where, Purpose purpose, Mo
   std::vector<FixedKey> fixed_keys = family.fixed_keys;
   fixed_keys.push_back({"is_encoder_decoder", "false"});
   if (purpose == Purpose::Text) fixed_keys.push_back({"is_causal", "true"});
+  if (purpose == Purpose::Text) findings.attempt("unsupported-setting", [&] { refuse_null(config, "is_causal"); });
   for (const FixedKey& fixed : fixed_keys) {
     findings.attempt("unsupported-setting", [&] { config.require_value(fixed.name, Json::parse(fixed.value)); });
   }

@@ -34,6 +34,25 @@ constexpr const char* kProjection = "embedding_length_out";
 constexpr const char* kTargetLayers = "target_layers";
 constexpr const char* kSamplesAnchor = "sample_from_anchor";
 constexpr const char* kMaskToken = "tokenizer.ggml.mask_token_id";
+/// The arguments of Llama 3's formula, stored only where they cannot be found from its results.
+constexpr const char* kLlama3Factor = "lfmtool.rope.llama3.factor";
+constexpr const char* kLlama3Context = "lfmtool.rope.llama3.original_context_length";
+constexpr const char* kLlama3Low = "lfmtool.rope.llama3.low_freq_factor";
+constexpr const char* kLlama3High = "lfmtool.rope.llama3.high_freq_factor";
+
+bool gives_divisors(const Settings& settings, const std::vector<float>& divisors) {
+  return std::ranges::equal(divisors, rope_divisors(settings),
+                            [](float a, float b) { return std::abs(a - b) <= 1e-4F * b; });
+}
+
+/// Tries the formula's usual arguments against its results.
+std::optional<RopeScaling> usual_llama3_scaling(Settings settings, const std::vector<float>& divisors) {
+  for (int64_t context = 8192, tried = 0; tried < 20; context = int64_t{8} << tried++) {
+    settings.rope_scaling = {Kind::Llama3, divisors.back(), context};
+    if (gives_divisors(settings, divisors)) return settings.rope_scaling;
+  }
+  return std::nullopt;
+}
 
 std::string key_of(const Family& family, std::string_view name) {
   return fmt::format("{}.{}", family.gguf_architecture, name);
@@ -313,16 +332,15 @@ class Reader {
     }
   }
 
-  /// The file keeps only the formula's results, so its usual arguments are tried against them.
   void recover_llama3_scaling(const Tensor& stored) {
     if (settings_.rope_scaling.kind == Kind::None && stored.shape == Shape{settings_.head_size / 2} &&
         stored.bytes > 0) {
       const std::vector<float> divisors = stored.read_floats();
-      const auto close = [](float a, float b) { return std::abs(a - b) <= 1e-4F * b; };
-      for (int64_t context = 8192, tried = 0; tried < 20; context = int64_t{8} << tried++) {
-        settings_.rope_scaling = {Kind::Llama3, divisors.back(), context};
-        if (std::ranges::equal(divisors, rope_divisors(settings_), close)) return;
-      }
+      const auto real = [&](const char* key) { return static_cast<float>(metadata_.real(key).value_or(1)); };
+      const RopeScaling stated{Kind::Llama3, real(kLlama3Factor), metadata_.integer(kLlama3Context).value_or(0),
+                               real(kLlama3Low), real(kLlama3High)};
+      settings_.rope_scaling = usual_llama3_scaling(settings_, divisors).value_or(stated);
+      if (settings_.rope_scaling.original_context > 0 && gives_divisors(settings_, divisors)) return;
     }
     throw Error(model_.where, fmt::format("{} does not follow Llama 3's formula", kRopeDivisorsName),
                 "Use the model's original checkpoint");
@@ -416,6 +434,12 @@ void write_gguf_settings(const Model& model, GgufMetadata& metadata) {
     set(kScalingFactor, scaling.factor);
   }
   if (scaling.kind == Kind::Yarn) set_count(kOriginalContext, scaling.original_context);
+  if (scaling.kind == Kind::Llama3 && !usual_llama3_scaling(settings, rope_divisors(settings))) {
+    metadata.set(kLlama3Factor, scaling.factor);
+    metadata.set(kLlama3Context, static_cast<uint32_t>(scaling.original_context));
+    metadata.set(kLlama3Low, scaling.low_frequency_factor);
+    metadata.set(kLlama3High, scaling.high_frequency_factor);
+  }
 }
 
 int64_t spare_layers(const GgufMetadata& metadata, const Family& family) {

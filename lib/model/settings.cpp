@@ -31,7 +31,7 @@ float share_kept(const Settings& settings, int64_t pair) {
     };
     const double first = std::max(std::floor(pair_turning(32)), 0.0);
     const double last = std::min(std::ceil(pair_turning(1)), settings.rotary_size() - 1.0);
-    return 1 - (pair - first) / std::max(last - first, 0.001);
+    return 1 - (pair - first) / (last == first ? 0.001 : last - first);
   }
   return 0;
 }

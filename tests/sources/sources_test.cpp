@@ -150,6 +150,105 @@ TEST_F(Folders, AMistralsGgufVerifiesAndOnlyAWindowIsWarnedOf) {
   }
 }
 
+// The frequencies are transformers' `inv_freq`.
+TEST_F(Folders, UnusualRotaryScalingIsThatOfTransformersInEveryContainer) {
+  const std::pair<const char*, std::vector<float>> cases[] = {
+      {R"({"rope_parameters": {"rope_type": "yarn", "factor": 4, "original_max_position_embeddings": 1000000000}})",
+       {0.25F, 0.114966F, 0.0528686F, 0.0243123F}},
+      {R"({"rope_parameters": {"rope_type": "yarn", "factor": 4}, "original_max_position_embeddings": 16})",
+       {1, 0.287415F, 0.0528686F, 0.0243123F}},
+      {R"({"rope_parameters": {"rope_type": "llama3", "factor": 8, "original_max_position_embeddings": 100,
+                               "low_freq_factor": 2, "high_freq_factor": 5}})",
+       {1, 0.459863F, 0.110672F, 0.0121562F}}};
+  for (const auto& [patch, frequencies] : cases) {
+    copy("pytorch/llama");
+    patch_config(R"({"rope_parameters": {"rope_theta": 500}})");
+    patch_config(patch);
+    json("convert m -o m.gguf --force");
+    json("convert m.gguf -o back --force");
+    for (const char* model : {"m", "m.gguf", "back"}) {
+      const std::vector<float> found = rope_frequencies(describe_model(open_checkpoint(dir / model)).settings);
+      for (size_t i = 0; i < frequencies.size(); ++i) EXPECT_NEAR(found[i], frequencies[i], 1e-6) << model << patch;
+    }
+  }
+}
+
+TEST_F(Folders, ANullIsNotTakenForAnAbsentKeyWhereTransformersTellsThemApart) {
+  copy("run/qwen3_5");
+  const Json original = Json::parse(read_file(dir / "m/config.json"));
+  const auto with = [&](const char* path, const Json& value) {
+    Json config = original;
+    config["rope_parameters"].erase("partial_rotary_factor");
+    config[Json::json_pointer(path)] = value;
+    write_file(dir / "m/config.json", config.dump());
+    return describe_model(open_checkpoint(dir / "m")).settings;
+  };
+  EXPECT_EQ(with("/rope_parameters/truncate", true).rotary_size(), 4);
+  EXPECT_EQ(with("/partial_rotary_factor", nullptr).rotary_size(), 16);
+  EXPECT_TRUE(refuses([&] { with("/is_causal", nullptr); }, {"is_causal is null"}));
+  EXPECT_TRUE(refuses([&] { with("/rope_parameters/truncate", nullptr); }, {"truncate is null"}));
+  const Json crossed = {{"rope_type", "llama3"}, {"factor", 8}, {"low_freq_factor", 8}, {"high_freq_factor", 4}};
+  EXPECT_TRUE(refuses([&] { with("/rope_parameters", crossed); }, {"below low_freq_factor"}));
+}
+
+TEST_F(Folders, RunAndTokenizeWarnOfATokenizersFilesThatDisagree) {
+  copy("tiny-lfm2");
+  write_file(dir / "m/special_tokens_map.json", R"({"eos_token": "<|pad|>"})");
+  for (const char* command : {"run m -n 1 -p a", "tokenize m -p a"})
+    EXPECT_NE(testing::run_program(dir.path(), command).err.find("special_tokens_map.json"), std::string::npos);
+}
+
+/// An adapter of rank 1, all ones, adds its alpha to each weight of one matrix.
+class Adapted : public Folders {
+ protected:
+  testing::Printed merge(const std::string& options, bool with_lengths = false) {
+    const std::string stem = "base_model.model.model.layers.0.self_attn.q_proj.lora_";
+    const Tensor ones = constant("", std::vector<float>(32, 1));
+    std::vector<Tensor> tensors(with_lengths ? 3 : 2, ones);
+    std::string data;
+    for (size_t i = 0; i < tensors.size(); ++i) {
+      tensors[i].name = stem + std::array{"A.weight", "B.weight", "magnitude_vector"}[i];
+      tensors[i].shape = std::array{Shape{1, 32}, Shape{32, 1}, Shape{32}}[i];
+      data += bytes_of(ones);
+    }
+    copy("pytorch/llama");
+    fs::create_directory(dir / "adapter");
+    write_file(dir / "adapter/adapter_model.safetensors", safetensors_header(tensors, {}) + data);
+    write_file(dir / "adapter/adapter_config.json", R"({"r": 1, "lora_alpha": 2, )" + options + "}");
+    return testing::run_program(dir.path(), "convert m --lora adapter -o out --type f32 --force");
+  }
+
+  float added(const std::string& options) {
+    EXPECT_EQ(merge(options).status, 0) << options;
+    const auto first = [&](const char* name) {
+      return describe_model(open_checkpoint(dir / name)).find(Role::Query, 0)->read_floats()[0];
+    };
+    return first("out") - first("m");
+  }
+};
+
+// The sums are those of PEFT's merge.
+TEST_F(Adapted, APatternIsMatchedAgainstTheNameThatIsTargeted) {
+  const std::string parameter = R"("target_parameters": ["q_proj.weight"], )";
+  EXPECT_NEAR(added(parameter + R"("alpha_pattern": {"q_proj.weight": 5})"), 5, 1e-5);
+  EXPECT_NEAR(added(parameter + R"("alpha_pattern": {"q_proj": 5})"), 2, 1e-5);
+  EXPECT_NEAR(added(R"("target_modules": ".*q_proj", "alpha_pattern": {"q_proj": 5})"), 5, 1e-5);
+  EXPECT_NEAR(added(R"("target_modules": ["q_proj"], "layers_to_transform": 0)"), 2, 1e-5);
+  EXPECT_NEAR(added(R"("target_modules": ["model.layers.0.self_attn.q_proj"], "layers_to_transform": [1])"), 2, 1e-5);
+}
+
+// PEFT would drop or make up tensors for each of these.
+TEST_F(Adapted, AConfigThatContradictsItsTensorsIsRefused) {
+  const std::pair<const char*, const char*> cases[] = {
+      {R"("target_modules": ["v_proj"])", "target_modules leaves out"},
+      {R"("target_modules": "model.layers.0")", "target_modules leaves out"},
+      {R"("target_modules": "all-linear", "exclude_modules": ["q_proj"])", "exclude_modules leaves out"},
+      {R"("target_modules": ["q_proj"], "layers_to_transform": [1])", "layers_to_transform leaves out"},
+      {R"("use_dora": true)", "use_dora is true"}};
+  for (const auto& [options, cause] : cases) EXPECT_NE(merge(options).err.find(cause), std::string::npos) << options;
+  EXPECT_NE(merge(R"("use_dora": false)", true).err.find("use_dora is false"), std::string::npos);
+}
+
 TEST_F(Folders, AnAdaptersTemplatesReplaceAllOfTheBases) {
   copy("tiny-lfm2");
   make_adapter(dir / "adapter");
