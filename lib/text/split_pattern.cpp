@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <cctype>
+#include <optional>
 #include <vector>
 
 #include "formats/error.h"
@@ -26,14 +27,17 @@ constexpr std::pair<char, std::string_view> kRespelt[] = {{'s', R"(\p{White_Spac
 constexpr std::string_view kEscapesAlike = "dDaefnrtAzZR";
 constexpr std::string_view kGroupsAlike[] = {"(?:", "(?i:", "(?-i:", "(?=", "(?!", "(?>", "(?<=", "(?<!"};
 
-bool compiles(const std::string& pattern) {
+/// Whether the pattern can match without taking any text. Nothing if it is not valid.
+std::optional<bool> may_match_empty(const std::string& pattern) {
   int error = 0;
   PCRE2_SIZE offset = 0;
   pcre2_code* code =
       pcre2_compile(reinterpret_cast<PCRE2_SPTR>(pattern.data()), pattern.size(), PCRE2_UTF, &error, &offset, nullptr);
-  const bool valid = code != nullptr;
+  if (code == nullptr) return std::nullopt;
+  uint32_t result = 0;
+  pcre2_pattern_info(code, PCRE2_INFO_MATCHEMPTY, &result);
   pcre2_code_free(code);
-  return valid;
+  return result != 0;
 }
 
 class Translator {
@@ -65,7 +69,8 @@ class Translator {
         out_ += take(1);
       }
     }
-    return std::move(out_);
+    // PCRE2 10.42's JIT skips starting points that an atomic group needs.
+    return (out_.find("(?>") == kNowhere ? "" : "(*NO_START_OPT)") + out_;
   }
 
  private:
@@ -93,6 +98,8 @@ class Translator {
     const std::string_view range = rest_.substr(1, end - 1);
     const auto commas = std::ranges::count(range, ',');
     if (end == kNowhere || rest_[end] != '}' || commas > 1 || std::ssize(range) == commas) return false;
+    // Oniguruma stops counting at a turn that takes nothing.
+    if (out_.ends_with(')') && may_match_empty(out_.substr(atom)) == true) refuse("a count of what may be empty");
     out_ += fmt::format("{{{}{}}}", range.starts_with(',') ? "0" : "", range);
     take(end + 1);
     // These repeat what is counted. PCRE2 would make the count possessive or lazy.
@@ -136,7 +143,7 @@ class Translator {
       out_.append(escape).append(take(rest_.starts_with("{^") ? 2 : 1));
       const std::string_view name = take(rest_.find('}'));
       // By a script's bare name, PCRE2 also means the punctuation that it shares with others.
-      if (compiles(fmt::format(R"(\p{{sc={}}})", name))) out_ += "sc=";
+      if (may_match_empty(fmt::format(R"(\p{{sc={}}})", name)).has_value()) out_ += "sc=";
       out_.append(name).append(take(1));
     } else if (letter == 'x' && rest_.starts_with('{')) {
       out_.append(escape).append(take(rest_.find('}')));

@@ -4,6 +4,7 @@
 
 #include "formats/gguf_metadata.h"
 #include "lib/text/chat.h"
+#include "lib/text/splitter.h"
 #include "lib/text/tokenizer.h"
 #include "tests/support/testing.h"
 
@@ -119,6 +120,12 @@ TEST(Tokenizer, RefusesTextThatIsNotUtf8) {
   }
 }
 
+TEST(Tokenizer, AnAtomicGroupMayStartInsideAFailedMatch) {
+  std::vector<std::string> pieces;
+  Splitter({R"((?>[\w]+?[a-z])a)"}, "x").split(".aB2bé_aa1éB", [&](std::string_view one) { pieces.emplace_back(one); });
+  EXPECT_EQ(pieces, (std::vector<std::string>{".aB2", "bé_aa", "1éB"}));  // From `tokenizers`' Split.
+}
+
 TEST(Tokenizer, RefusesByNameWhatItCannotFollow) {
   const std::pair<const char*, const char*> cases[] = {
       {R"({"model": {"type": "Unigram"}})", "Unigram"},
@@ -135,7 +142,8 @@ TEST(Tokenizer, RefusesByNameWhatItCannotFollow) {
     EXPECT_TRUE(
         refuses([&] { const Tokenizer tokenizer(tiny_with("tokenizer.json", bad.first)); }, {"model", bad.second}));
   }
-  for (const char* pattern : {R"([\p{L}&&[^a]])", "[^a[b]]", "[[:alpha:]]", "(?m:.)", "a(?i)b|c", R"(\pL)", R"(\X)"}) {
+  for (const char* pattern :
+       {R"([\p{L}&&[^a]])", "[^a[b]]", "[[:alpha:]]", "(?m:.)", "a(?i)b|c", R"(\pL)", R"(\X)", R"(A(_ |\B){2})"}) {
     Vocabulary vocabulary = load(tiny_files());
     vocabulary.split = {pattern};
     EXPECT_TRUE(refuses([&] { const Tokenizer tokenizer(vocabulary); }, {"split pattern is not supported"})) << pattern;
