@@ -74,6 +74,9 @@ bool is_selected(const std::string& path, const std::string& selector) {
 
 std::string pick_gguf(const Location& location) {
   const std::vector<FileEntry> models = gguf_models(location.files->list());
+  if (models.empty() && location.files->contains("adapter_config.json"))
+    throw Error(location.files->name(), "this is an adapter, not a model",
+                "Give its base, and name this with `convert --lora`");
   if (models.empty()) {
     throw Error(location.files->name(),
                 location.selector.empty() ? "there is no model.safetensors, pytorch_model.bin, shard index or GGUF file"

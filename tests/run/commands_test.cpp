@@ -72,6 +72,12 @@ TEST_F(Commands, ANumberWithALeadingZeroIsDecimal) {
   EXPECT_EQ(json("run tiny -p Hi --ignore-eos -n 010 --threads 08")["generated_tokens"], 10);
 }
 
+TEST_F(Commands, AnAdapterIsNotTakenForAModel) {
+  std::filesystem::create_directory(dir / "adapter");
+  testing::write_file(dir / "adapter/adapter_config.json", "{}");
+  expect_refusal("run adapter -p Hi", "this is an adapter");
+}
+
 TEST_F(Commands, AChatReusesItsCache) {
   std::istringstream turns(
       run("run tiny --chat --json", R"(printf 'Why is the sky blue?\nHello\n/clear\nHello\n' |)").out);
