@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.25)
-project(lfmtool VERSION 0.2.0 LANGUAGES CXX
+project(lfmtool VERSION 0.3.0 LANGUAGES CXX
         DESCRIPTION "Inspect, convert, verify and run language models")
 
 option(LFMTOOL_TESTS "Build the tests and benchmarks" ON)
