@@ -8,6 +8,7 @@
 
 #include "formats/error.h"
 #include "formats/json.h"
+#include "formats/limits.h"
 #include "lib/text/added_tokens.h"
 #include "lib/text/tiktoken.h"
 #include "lib/text/token_table.h"
@@ -181,6 +182,8 @@ class Loader {
   Templates templates_in(const Settings& file) const {
     const Json value = file["chat_template"];
     if (value.is_string()) return {{"default", unicode::with_unix_newlines(value.get<std::string>())}};
+    if (value.size() > limits::kNamedTemplates)
+      malformed(file, "chat_template", fmt::format("a list of at most {} templates", limits::kNamedTemplates));
     Templates templates;
     for (const Json& entry : value) {
       if (!entry.is_object() || !entry.value("name", Json()).is_string() ||

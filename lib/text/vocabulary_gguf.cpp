@@ -7,6 +7,7 @@
 
 #include "formats/error.h"
 #include "formats/gguf_metadata.h"
+#include "formats/limits.h"
 #include "lib/text/ranks.h"
 #include "lib/text/sentence_piece.h"
 #include "lib/text/splitter.h"
@@ -283,6 +284,8 @@ Vocabulary vocabulary_from_gguf(const GgufMetadata& metadata) {
   drop_padding(vocabulary);
   vocabulary.chat_template = metadata.string(kTemplateKey).value_or("");
   if (const auto* names = metadata.strings(kTemplateNamesKey)) {
+    if (names->size() > limits::kNamedTemplates)
+      throw Error(metadata.where(), "there are more chat templates than any real model has", "Convert the model again");
     for (const std::string& name : *names) {
       if (auto text = metadata.string(template_key(name))) vocabulary.named_templates[name] = *std::move(text);
     }

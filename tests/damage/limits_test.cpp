@@ -70,6 +70,8 @@ TEST_F(Limits, ConfigsTooLargeOrDeepAreRefused) {
   expect_refusal(run_with("config.json", "{", command, kHuge), "config.json");
   expect_refusal(run_with("config.json", "{\"a\":" + std::string(1'000'000, '['), command), "nested too deeply");
   expect_refusal(run_with("config.json", "{\"a\":[" + repeated("[],", 12'000'000) + "0]}", command), "more values");
+  const std::string templates = repeated(R"({"name":"a","template":"b"},)", 1000);
+  expect_refusal(run_with("tokenizer_config.json", "{\"chat_template\":[" + templates + "0]}", command), "at most 256");
 }
 
 TEST_F(Limits, AHeaderThatMemoryCannotHoldIsNotCalledDamaged) {
