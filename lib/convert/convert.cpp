@@ -48,7 +48,7 @@ fs::path named_output(const ConvertOptions& options, const Recipe& recipe) {
 
 /// A link to a folder is followed, since a folder cannot be renamed onto it.
 fs::path output_path(const ConvertOptions& options, const Recipe& recipe) {
-  const fs::path path = named_output(options, recipe);
+  fs::path path = named_output(options, recipe);
   std::error_code absent;
   if (container_of(path) != Container::Safetensors || !fs::is_symlink(path, absent) || !fs::is_directory(path, absent))
     return path;

@@ -145,8 +145,8 @@ class Loader {
     }
     const auto check = [&](const Settings& file, const std::string& key, const Json& token) {
       const Json content = content_of(token);
-      if (!content.is_string() || content == "") return;
-      const std::string text = content;
+      const std::string text = content.is_string() ? content.get<std::string>() : std::string();
+      if (text.empty()) return;
       const bool is_role = key == "bos_token" || key == "eos_token" || key == "pad_token" || key == "unk_token";
       if (!is_role && key.ends_with("_token") && templates_use(key))
         note(fmt::format("the chat template uses {} of {}, which is left undefined", key, file.name));

@@ -1,4 +1,6 @@
 // The slips and shell patterns of everyday use, across the commands.
+#include <fmt/format.h>
+
 #include <nlohmann/json.hpp>
 
 #include "formats/json.h"
@@ -45,8 +47,9 @@ TEST_F(Usage, AWrongCommandLineNamesTheSlip) {
 
 TEST_F(Usage, AnOptionWithNoEffectSaysSo) {
   const std::string convert = "convert tiny --dry-run --imatrix '" + data_path("calibrate/imatrix.gguf").string() + "'";
-  for (const std::string type : {"q8_0", "bf16", "source", "int4lin"})
-    expect_says(0, convert + " --type q4_0," + type, "--imatrix has no effect on the " + type + " output");
+  for (const char* type : {"q8_0", "bf16", "source", "int4lin"})
+    expect_says(0, fmt::format("{} --type q4_0,{}", convert, type),
+                fmt::format("--imatrix has no effect on the {} output", type));
   EXPECT_EQ(run(convert + " --type q4_0 --split-size 1kB").err, "");
   EXPECT_EQ(run(convert + " --type q8_0 --calibrate").err, "");
 
