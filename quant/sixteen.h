@@ -1,176 +1,301 @@
-// Decodes sixteen values of any type without vectors, for GPU threads. The host runs the same code in tests, where it
-// must equal the SIMD decoders bit for bit.
+// Decodes any type in pieces of sixteen values, without vectors, for GPU threads. The host runs the same code in tests,
+// where it must equal the SIMD decoders bit for bit.
+//
+// Most blocks have a size that leaves the next one unaligned. So a GPU keeps each block in two places: its body, a
+// multiple of 16 bytes, and the rest. A thread loads a `Unit`, which is as many pieces as share their bytes.
 #pragma once
 
-#include <cmath>
-#include <cstdint>
-#include <cstring>
-
-#include "quant/host_device.h"
 #include "quant/types.h"
-
-#ifdef __CUDACC__
-#include <cuda_fp16.h>
-#endif
+#include "quant/words.h"
 
 namespace lfm::sixteen {
 
-LFM_HOST_DEVICE float from_bits(uint32_t bits) {
-  float value;
-  memcpy(&value, &bits, sizeof value);
-  return value;
+using words::from_bits, words::from_half, words::Packet, words::permute, words::Quad;
+
+/// Where the body lies in a block as files store it.
+struct Split {
+  int body_at, body_bytes, rest_bytes;
+};
+
+inline Split split_of(Type type) {
+  const int bytes = info(type).block_bytes, rest = is_quantized(type) ? bytes % 16 : 0;
+  const bool rest_is_last = type == Type::Q2_K || type == Type::Q3_K || type == Type::Q6_K;
+  return {rest_is_last ? 0 : rest, bytes - rest, rest};
 }
 
-LFM_HOST_DEVICE float from_half(uint16_t bits) {
-#ifdef __CUDA_ARCH__
-  return __half2float(__ushort_as_half(bits));
-#else
-  const uint32_t magnitude = bits & 0x7FFF;
-  const float value =
-      magnitude >= 0x7C00 ? from_bits(0x7F800000 | magnitude << 13) : from_bits(magnitude << 13) * 0x1p112F;
-  return bits >= 0x8000 ? -value : value;
-#endif
+struct Row {
+  const uint8_t *bodies, *rests;
+  int length;  ///< Rows of floats may end within a piece, whose other values are then zero.
+};
+
+/// A piece's values are scale * (code - kZero) - minimum. Each code is a signed byte. Only a unit that is
+/// `kAffine` has a minimum.
+struct Codes {
+  Quad bytes;
+  float scale, minimum = 0;
+};
+
+/// The `kBits` bits at `shift` in each byte.
+template <int kBits>
+LFM_HOST_DEVICE Quad field(const Quad& from, int shift) {
+  Quad result;
+  LFM_UNROLL
+  for (int i = 0; i < 4; ++i) result[i] = from[i] >> shift & 0x01010101U * ((1 << kBits) - 1);
+  return result;
 }
 
-/// `kCount` words at an address that is a multiple of `kAlignment`, with the widest loads that allows.
-template <int kAlignment, int kCount = 4>
-struct Words {
-  uint32_t word[kCount];
+LFM_HOST_DEVICE Quad join(Quad low, const Quad& high, int shift) {
+  LFM_UNROLL
+  for (int i = 0; i < 4; ++i) low[i] |= high[i] << shift;
+  return low;
+}
 
-  LFM_HOST_DEVICE explicit Words(const uint8_t* from) {
-#ifdef __CUDA_ARCH__
-    struct alignas(kAlignment) Piece {
-      uint8_t bytes[kAlignment];
-    } pieces[4 * kCount / kAlignment];
+/// Replaces each byte by that entry of sixteen. A table in memory would be read once for each distinct index in a warp.
+LFM_HOST_DEVICE Quad look_up(Quad codes, const Quad& table) {
+  LFM_UNROLL
+  for (int i = 0; i < 4; ++i) {
+    const uint32_t picks = permute(codes[i] | codes[i] >> 4, 0, 0x20);
+    codes[i] =
+        permute(permute(table[0], table[1], picks), permute(table[2], table[3], picks), 0x3210 | (picks >> 1 & 0x4444));
+  }
+  return codes;
+}
+
+LFM_HOST_DEVICE Quad iq4_levels(const Quad& codes) {
+  return look_up(codes, {{0xBFAD9881, 0xF6EADDCF, 0x26190D01, 0x71594535}});
+}
+
+LFM_HOST_DEVICE uint16_t u16_at(const uint8_t* from) { return Packet<uint16_t, 1>::at(from)[0]; }
+
+/// The types with blocks of 32. A unit is a block.
+template <Type kType>
+struct Unit {
+  static constexpr bool kAffine = kType == Type::Q4_1 || kType == Type::Q5_1,
+                        kFive = kType == Type::Q5_0 || kType == Type::Q5_1;
+  static constexpr int kPieces = 2, kZero = kType == Type::Q4_0 ? 8 : kType == Type::Q5_0 ? 16 : 0;
+  static constexpr int kQuads = kType == Type::Q8_0 ? 2 : 1, kHalves = (kAffine ? 2 : 1) + (kFive ? 2 : 0);
+
+  static LFM_HOST_DEVICE int piece(int unit, int j) { return 2 * unit + j; }
+
+  LFM_HOST_DEVICE void load(const Row& row, int unit) {
     LFM_UNROLL
-    for (int i = 0; i < 4 * kCount / kAlignment; ++i) pieces[i] = reinterpret_cast<const Piece*>(from)[i];
-    memcpy(word, pieces, sizeof word);
-#else
-    memcpy(word, from, sizeof word);
-#endif
+    for (int i = 0; i < kQuads; ++i) body[i] = Quad::at(row.bodies + 16 * (kQuads * unit + i));
+    LFM_UNROLL
+    for (int i = 0; i < kHalves; ++i)
+      rest[i] = kType == Type::MXFP4 ? row.rests[unit] : u16_at(row.rests + 2 * (kHalves * unit + i));
   }
 
-  LFM_HOST_DEVICE int bits(int byte, int shift, int mask) const {
-    return static_cast<int>(word[byte / 4] >> shift >> 8 * (byte % 4)) & mask;
+  LFM_HOST_DEVICE Codes codes(int /*unit*/, int j) const {
+    if constexpr (kType == Type::Q8_0) {
+      return {body[j], from_half(rest[0])};
+    } else if constexpr (kType == Type::IQ4_NL) {
+      return {iq4_levels(field<4>(body[0], 4 * j)), from_half(rest[0])};
+    } else if constexpr (kType == Type::MXFP4) {
+      return {look_up(field<4>(body[0], 4 * j), {{0x03020100, 0x0C080604, 0xFDFEFF00, 0xF4F8FAFC}}),
+              from_bits(rest[0] < 2 ? 0x200000U << rest[0] : (rest[0] - 1U) << 23)};
+    } else {
+      Codes result{field<4>(body[0], 4 * j), from_half(rest[0])};
+      if constexpr (kAffine) result.minimum = -from_half(rest[1]);
+      if constexpr (kFive) {
+        LFM_UNROLL
+        for (int i = 0; i < 4; ++i)  // The product spreads four bits over four bytes.
+          result.bytes[i] |= (rest[kHalves - 2 + j] >> 4 * i & 15U) * 0x02040810U & 0x10101010U;
+      }
+      return result;
+    }
+  }
+
+  Quad body[kQuads];
+  uint32_t rest[kHalves];
+};
+
+/// A quarter of a block of 256: four pieces in a row.
+struct Quarter {
+  static constexpr int kPieces = 4;
+  static LFM_HOST_DEVICE int piece(int unit, int j) { return 4 * unit + j; }
+};
+
+/// A quarter of a block of 256: every other piece of one half.
+struct Alternate {
+  static constexpr int kPieces = 4;
+  static LFM_HOST_DEVICE int piece(int unit, int j) { return (unit >> 1) * 8 + (unit & 1) + 2 * j; }
+  static LFM_HOST_DEVICE int half_of(int unit) { return unit >> 1 & 1; }
+  /// Piece j's byte, of the eight that its half has.
+  static LFM_HOST_DEVICE uint8_t byte_of(const Packet<uint32_t, 2>& bytes, int unit, int j) {
+    return static_cast<uint8_t>(bytes[j / 2] >> 8 * (unit & 1) >> 16 * (j % 2));
   }
 };
 
-LFM_HOST_DEVICE uint16_t u16_at(const uint8_t* from) { return *reinterpret_cast<const uint16_t*>(from); }
-LFM_HOST_DEVICE float half_at(const uint8_t* from) { return from_half(u16_at(from)); }
-
-/// A small integer as a float, without the conversion instruction, which a GPU runs at a fraction of its full rate.
-LFM_HOST_DEVICE float centered(int code, int zero) {
-  return from_bits(0x4B000000 | code) - (0x1p23F + static_cast<float>(zero));
-}
-
-/// Entry `index` of sixteen bytes. A table in memory would be read once for each distinct index in a warp.
-LFM_HOST_DEVICE int table_entry(uint64_t low, uint64_t high, int index) {
-  return static_cast<int>((index < 8 ? low : high) >> 8 * (index % 8)) & 0xFF;
-}
-LFM_HOST_DEVICE int iq4_level(int code) { return table_entry(0x766A5D4F3F2D1801, 0xF1D9C5B5A6998D81, code); }
-
-template <int kBits, bool kAffine>
-LFM_HOST_DEVICE void nibble_block(const uint8_t* row, int piece, float* out) {
-  constexpr int kHead = (kAffine ? 4 : 2) + (kBits - 4) * 4;
-  const uint8_t* block = row + piece / 2 * (kHead + 16);
-  const Words<kAffine ? 4 : 2> low(block + kHead);
-  const int fifth = kBits == 5 ? u16_at(block + kHead - 4 + piece % 2 * 2) : 0;
-  const float scale = half_at(block), offset = kAffine ? half_at(block + 2) : 0;
-  LFM_UNROLL
-  for (int i = 0; i < 16; ++i) {
-    out[i] = scale * centered(low.bits(i, piece % 2 * 4, 15) | (fifth >> i & 1) << 4, kAffine ? 0 : 1 << (kBits - 1)) +
-             offset;
-  }
-}
-
-template <int kBits>
-LFM_HOST_DEVICE void affine_k(const uint8_t* row, int piece, float* out) {
-  const uint8_t* block = row + piece / 16 * (16 + 32 * kBits);
-  const int group = piece % 16 / 2, lane = piece % 2 * 16, shift = group % 4 * 8;
-  const Words<16> head(block), low(block + 32 * kBits - 112 + group / 2 * 32 + lane), high(block + 16 + lane);
-  const uint32_t a = head.word[1] >> shift, b = head.word[2] >> shift, c = head.word[3] >> shift;
-  const float scale = from_half(head.word[0] & 0xFFFF) * centered(group < 4 ? a & 63 : (c & 15) | (a >> 2 & 48), 0);
-  const float minimum = from_half(head.word[0] >> 16) * centered(group < 4 ? b & 63 : (c >> 4 & 15) | (b >> 2 & 48), 0);
-  LFM_UNROLL
-  for (int i = 0; i < 16; ++i)
-    out[i] =
-        scale * centered(low.bits(i, group % 2 * 4, 15) | (kBits == 5 ? high.bits(i, group, 1) << 4 : 0), 0) - minimum;
-}
-
-/// Values 16 * piece and on of a row that starts on a multiple of its blocks' own alignment. Rows of floats may be
-/// of any length: values from `length` on are zero.
 template <Type kType>
-LFM_HOST_DEVICE void decode(const uint8_t* row, int piece, int length, float* out) {
-  [[maybe_unused]] const int group = piece % 16, lane = piece % 2 * 16, layer = group % 8 / 2;
-  if constexpr (kType == Type::F32) {
+requires(kType == Type::Q4_K || kType == Type::Q5_K) struct Unit<kType> : Quarter {
+  static constexpr bool kAffine = true, kFive = kType == Type::Q5_K;
+  static constexpr int kZero = 0;
+
+  LFM_HOST_DEVICE void load(const Row& row, int unit) {
+    const uint8_t* block = row.bodies + (unit >> 2) * (kFive ? 176 : 144);
+    head = Quad::at(block);
     LFM_UNROLL
-    for (int i = 0; i < 16; ++i)
-      out[i] = 16 * piece + i < length ? reinterpret_cast<const float*>(row)[16 * piece + i] : 0;
-  } else if constexpr (kType == Type::F16 || kType == Type::BF16) {
-    const auto widen = [](uint32_t bits) { return kType == Type::F16 ? from_half(bits) : from_bits(bits << 16); };
-    if (length % 16 == 0) {
-      const Words<16, 8> values(row + 32 * piece);
-      LFM_UNROLL
-      for (int i = 0; i < 16; ++i) out[i] = widen(values.bits(2 * i, 0, 0xFFFF));
-    } else {
-      LFM_UNROLL
-      for (int i = 0; i < 16; ++i) out[i] = 16 * piece + i < length ? widen(u16_at(row + 32 * piece + 2 * i)) : 0;
+    for (int i = 0; i < 2; ++i) {
+      body[i] = Quad::at(block + (kFive ? 48 : 16) + 32 * (unit & 3) + 16 * i);
+      if constexpr (kFive) body[2 + i] = Quad::at(block + 16 + 16 * i);
     }
-  } else if constexpr (kType == Type::Q8_0) {
-    const uint8_t* block = row + piece / 2 * 34;
-    const Words<2> codes(block + 2 + lane);
-    const float scale = half_at(block);
-    LFM_UNROLL
-    for (int i = 0; i < 16; ++i) out[i] = scale * centered(codes.bits(i, 0, 255) ^ 128, 128);
-  } else if constexpr (kType == Type::Q4_0 || kType == Type::Q4_1) {
-    nibble_block<4, kType == Type::Q4_1>(row, piece, out);
-  } else if constexpr (kType == Type::Q5_0 || kType == Type::Q5_1) {
-    nibble_block<5, kType == Type::Q5_1>(row, piece, out);
-  } else if constexpr (kType == Type::Q4_K || kType == Type::Q5_K) {
-    affine_k<kType == Type::Q4_K ? 4 : 5>(row, piece, out);
-  } else if constexpr (kType == Type::Q2_K) {
-    const uint8_t* block = row + piece / 16 * 84;
-    const Words<4> codes(block + 16 + group / 8 * 32 + lane);
-    const float scale = half_at(block + 80) * centered(block[group] & 15, 0),
-                minimum = half_at(block + 82) * centered(block[group] >> 4, 0);
-    LFM_UNROLL
-    for (int i = 0; i < 16; ++i) out[i] = scale * centered(codes.bits(i, 2 * layer, 3), 0) - minimum;
-  } else if constexpr (kType == Type::Q3_K) {
-    const uint8_t* block = row + piece / 16 * 110;
-    const Words<2> high(block + lane), low(block + 32 + group / 8 * 32 + lane);
-    const int steps = (block[96 + group % 8] >> group / 8 * 4 & 15) | (block[104 + group % 4] >> group / 4 * 2 & 3)
-                                                                          << 4;
-    const float scale = half_at(block + 108) * centered(steps, 32);
-    LFM_UNROLL
-    for (int i = 0; i < 16; ++i)
-      out[i] = scale * centered(low.bits(i, 2 * layer, 3) | high.bits(i, group / 2, 1) << 2, 4);
-  } else if constexpr (kType == Type::Q6_K) {
-    const uint8_t* block = row + piece / 16 * 210;
-    const Words<2> low(block + group / 8 * 64 + group % 4 * 16), high(block + 128 + group / 8 * 32 + lane);
-    const float scale = half_at(block + 208) * centered(block[192 + group] ^ 128, 128);
-    LFM_UNROLL
-    for (int i = 0; i < 16; ++i)
-      out[i] = scale * centered(low.bits(i, layer / 2 * 4, 15) | high.bits(i, 2 * layer, 3) << 4, 32);
-  } else if constexpr (kType == Type::IQ4_NL || kType == Type::IQ4_XS) {
-    constexpr bool kSmall = kType == Type::IQ4_NL;
-    const uint8_t* block = row + (kSmall ? piece / 2 * 18 : piece / 16 * 136);
-    const Words<kSmall ? 2 : 8> codes(block + (kSmall ? 2 : 8 + group / 2 * 16));
-    float scale = half_at(block);
-    if (!kSmall)
-      scale *= centered(
-          (block[4 + group / 4] >> group / 2 % 2 * 4 & 15) | (u16_at(block + 2) >> group / 2 * 2 & 3) << 4, 32);
-    LFM_UNROLL
-    for (int i = 0; i < 16; ++i) out[i] = scale * centered(iq4_level(codes.bits(i, piece % 2 * 4, 15)), 128);
-  } else {
-    static_assert(kType == Type::MXFP4);
-    const uint8_t* block = row + piece / 2 * 17;
-    const Words<1> codes(block + 1);
-    const float scale = from_bits(block[0] < 2 ? 0x200000U << block[0] : (block[0] - 1U) << 23);
-    LFM_UNROLL
-    for (int i = 0; i < 16; ++i)
-      out[i] =
-          scale * centered(table_entry(0x1C18161413121110, 0x04080A0C0D0E0F10, codes.bits(i, piece % 2 * 4, 15)), 16);
   }
+
+  LFM_HOST_DEVICE Codes codes(int unit, int j) const {
+    const int shift = 16 * (unit & 1);
+    const uint32_t a = head[1] >> shift, b = head[2] >> shift, c = head[3] >> shift;
+    const uint32_t scales = (unit & 2) == 0 ? a & 0x3F3F : (c & 0x0F0F) | (a >> 2 & 0x3030),
+                   minimums = (unit & 2) == 0 ? b & 0x3F3F : (c >> 4 & 0x0F0F) | (b >> 2 & 0x3030);
+    Quad bytes = field<4>(body[j % 2], j / 2 * 4);
+    if constexpr (kFive) bytes = join(bytes, field<1>(body[2 + j % 2], 2 * (unit & 3) + j / 2), 4);
+    return {bytes, from_half(head[0] & 0xFFFF) * static_cast<float>(scales >> j / 2 * 8 & 63),
+            from_half(head[0] >> 16) * static_cast<float>(minimums >> j / 2 * 8 & 63)};
+  }
+
+  Quad head, body[kFive ? 4 : 2];
+};
+
+template <>
+struct Unit<Type::IQ4_XS> : Quarter {
+  static constexpr bool kAffine = false;
+  static constexpr int kZero = 0;
+
+  LFM_HOST_DEVICE void load(const Row& row, int unit) {
+    LFM_UNROLL
+    for (int i = 0; i < 2; ++i) body[i] = Quad::at(row.bodies + 32 * unit + 16 * i);
+    rest = Packet<uint32_t, 2>::at(row.rests + (unit >> 2) * 8);
+  }
+
+  LFM_HOST_DEVICE Codes codes(int unit, int j) const {
+    const int group = 2 * (unit & 3) + j / 2,
+              steps = static_cast<int>((rest[1] >> 4 * group & 15) | (rest[0] >> 16 >> 2 * group & 3) << 4);
+    return {iq4_levels(field<4>(body[j / 2], j % 2 * 4)), from_half(rest[0] & 0xFFFF) * static_cast<float>(steps - 32)};
+  }
+
+  Quad body[2];
+  Packet<uint32_t, 2> rest;
+};
+
+template <>
+struct Unit<Type::Q2_K> : Alternate {
+  static constexpr bool kAffine = true;
+  static constexpr int kZero = 0;
+
+  LFM_HOST_DEVICE void load(const Row& row, int unit) {
+    const uint8_t* block = row.bodies + (unit >> 2) * 80;
+    body = Quad::at(block + 16 + 16 * (unit & 3));
+    steps = Packet<uint32_t, 2>::at(block + 8 * half_of(unit));
+    rest = Packet<uint32_t, 1>::at(row.rests + (unit >> 2) * 4)[0];
+  }
+
+  LFM_HOST_DEVICE Codes codes(int unit, int j) const {
+    const int both = byte_of(steps, unit, j);
+    return {field<2>(body, 2 * j), from_half(rest & 0xFFFF) * static_cast<float>(both & 15),
+            from_half(rest >> 16) * static_cast<float>(both >> 4)};
+  }
+
+  Quad body;
+  Packet<uint32_t, 2> steps;
+  uint32_t rest;
+};
+
+template <>
+struct Unit<Type::Q3_K> : Alternate {
+  static constexpr bool kAffine = false;
+  static constexpr int kZero = 4;
+
+  LFM_HOST_DEVICE void load(const Row& row, int unit) {
+    const uint8_t* block = row.bodies + (unit >> 2) * 96;
+    high = Quad::at(block + 16 * (unit & 1));
+    low = Quad::at(block + 32 + 16 * (unit & 3));
+    LFM_UNROLL
+    for (int i = 0; i < 7; ++i) rest[i] = u16_at(row.rests + (unit >> 2) * 14 + 2 * i);
+  }
+
+  LFM_HOST_DEVICE Codes codes(int unit, int j) const {
+    const int shift = 8 * (unit & 1) + 4 * half_of(unit),
+              steps = static_cast<int>((rest[j] >> shift & 15) | (rest[4 + j % 2] >> shift >> j / 2 * 2 & 3) << 4);
+    return {join(field<2>(low, 2 * j), field<1>(high, 4 * half_of(unit) + j), 2),
+            from_half(rest[6]) * static_cast<float>(steps - 32)};
+  }
+
+  Quad low, high;
+  uint32_t rest[7];
+};
+
+template <>
+struct Unit<Type::Q6_K> : Alternate {
+  static constexpr bool kAffine = false;
+  static constexpr int kZero = 32;
+
+  LFM_HOST_DEVICE void load(const Row& row, int unit) {
+    const uint8_t* block = row.bodies + (unit >> 2) * 208;
+    LFM_UNROLL
+    for (int i = 0; i < 2; ++i) low[i] = Quad::at(block + 64 * half_of(unit) + 16 * (unit & 1) + 32 * i);
+    high = Quad::at(block + 128 + 16 * (unit & 3));
+    steps = Packet<uint32_t, 2>::at(block + 192 + 8 * half_of(unit));
+    scale = u16_at(row.rests + (unit >> 2) * 2);
+  }
+
+  LFM_HOST_DEVICE Codes codes(int unit, int j) const {
+    return {join(field<4>(low[j % 2], j / 2 * 4), field<2>(high, 2 * j), 4),
+            from_half(scale) * static_cast<float>(static_cast<int8_t>(byte_of(steps, unit, j)))};
+  }
+
+  Quad low[2], high;
+  Packet<uint32_t, 2> steps;
+  uint32_t scale;
+};
+
+template <Type kType>
+requires(is_plain_float(kType)) struct Unit<kType> {
+  static constexpr int kPieces = 1, kBytes = kType == Type::F32 ? 4 : 2;
+  using Body = Packet<uint32_t, 4 * kBytes>;
+
+  static LFM_HOST_DEVICE int piece(int unit, int /*j*/) { return unit; }
+
+  LFM_HOST_DEVICE void load(const Row& row, int unit) {
+    const uint8_t* from = row.bodies + 16 * kBytes * unit;
+    if (row.length % 16 == 0) {
+      body = Body::at(from);
+      return;
+    }
+    const auto half = [&](int at) -> uint32_t { return 16 * unit + at / kBytes < row.length ? u16_at(from + at) : 0; };
+    LFM_UNROLL
+    for (int i = 0; i < 4 * kBytes; ++i) body[i] = half(4 * i) | half(4 * i + 2) << 16;
+  }
+
+  LFM_HOST_DEVICE float value(int i) const {
+    if constexpr (kType == Type::F32) return from_bits(body[i]);
+    if constexpr (kType == Type::F16) return from_half(body[i / 2] >> i % 2 * 16 & 0xFFFF);
+    if constexpr (kType == Type::BF16) return from_bits(i % 2 == 0 ? body[i / 2] << 16 : body[i / 2] & 0xFFFF0000);
+  }
+
+  Body body;
+};
+
+template <Type kType>
+LFM_HOST_DEVICE int units_in(int length) {
+  return (length + 16 * Unit<kType>::kPieces - 1) / (16 * Unit<kType>::kPieces);
+}
+
+/// Piece j of a unit that was loaded from place `unit` of its row.
+template <Type kType>
+LFM_HOST_DEVICE Packet<float, 16> decode(const Unit<kType>& loaded, [[maybe_unused]] int unit, [[maybe_unused]] int j) {
+  Packet<float, 16> out;
+  if constexpr (requires { loaded.value(0); }) {
+    LFM_UNROLL
+    for (int i = 0; i < 16; ++i) out[i] = loaded.value(i);
+  } else {
+    const Codes codes = loaded.codes(unit, j);
+    LFM_UNROLL
+    for (int i = 0; i < 16; ++i) {
+      // The byte goes into the mantissa of 2^23. That is quicker than converting it.
+      const float shifted = from_bits(permute(codes.bytes[i / 4] ^ 0x80808080, 0x4B000000, 0x7440 + i % 4));
+      out[i] = codes.scale * (shifted - (0x1p23F + 128 + Unit<kType>::kZero)) - codes.minimum;
+    }
+  }
+  return out;
 }
 
 template <Type kId>
@@ -186,8 +311,8 @@ bool visit_among(Type type, const Visit& visit) {
 /// Calls `visit(Tag<type>())`. False for a type that has no decoder here.
 template <class Visit>
 bool visit_type(Type type, const Visit& visit) {
-  return visit_among<Type::F32, Type::F16, Type::BF16, Type::Q8_0, Type::Q4_0, Type::Q4_1, Type::Q5_0, Type::Q5_1,
-                     Type::Q2_K, Type::Q3_K, Type::Q4_K, Type::Q5_K, Type::Q6_K, Type::IQ4_NL, Type::IQ4_XS,
+  return visit_among<Type::Q4_K, Type::Q6_K, Type::Q8_0, Type::BF16, Type::F32, Type::F16, Type::Q4_0, Type::Q4_1,
+                     Type::Q5_0, Type::Q5_1, Type::Q2_K, Type::Q3_K, Type::Q5_K, Type::IQ4_NL, Type::IQ4_XS,
                      Type::MXFP4>(type, visit);
 }
 

@@ -14,8 +14,8 @@ namespace lfm {
 enum class Precision {
   /// As `Standard`, but BF16 weights may meet activations rounded to BF16, on a CPU with a dot product for them.
   Fast,
-  /// Float weights meet float32 activations, and quantized ones 8-bit activations with a scale for every 32 (on a GPU,
-  /// 16 bits or more). Keys and values are cached as half floats.
+  /// Float weights meet float32 activations, and quantized ones 8-bit activations with a scale for every 32 (on a GPU
+  /// for every 16, or BF16 in a larger batch). Keys and values are cached as half floats.
   Standard,
   /// Float32 throughout.
   Exact,
@@ -49,14 +49,29 @@ class Backend {
   /// Applies the final norm and the head.
   virtual void compute_logits(std::span<const float> hidden, std::span<float> logits) = 0;
 
+  /// Room for the embeddings of the tokens that `predict` runs next.
+  virtual std::span<float> inputs(int64_t tokens);
+  /// Runs the whole model over those, and returns the logits after each of the last `wanted`, which may be none. They
+  /// are valid until the next call. This spares a GPU the round trips of `run_steps` and `compute_logits`.
+  virtual std::span<const float> predict(int64_t position, std::span<float> hidden, int64_t wanted);
+
   /// Saves and restores the state that later tokens overwrite. Keys and values are kept, not copied.
   virtual void save_state() = 0;
   virtual void restore_state() = 0;
 
   virtual void observe_inputs(InputObserver observer) = 0;
 
+ protected:
+  /// From step `from` on, the first `skipped` tokens have no bearing on anything later.
+  struct Shortcut {
+    size_t from;
+    int64_t skipped;
+  };
+  Shortcut shortcut(int64_t tokens, int64_t wanted) const;
+
  private:
   const Program& program_;
+  std::vector<float> inputs_, logits_;
 };
 
 /// Where to run. A pool by itself means the CPU.

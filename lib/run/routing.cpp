@@ -1,7 +1,8 @@
 #include "lib/run/routing.h"
 
 #include <algorithm>
-#include <numeric>
+#include <cmath>
+#include <utility>
 
 namespace lfm {
 
@@ -14,16 +15,42 @@ Routing routing_of(const Settings& settings) {
           settings.routed_scale};
 }
 
-ExpertRows::ExpertRows(std::span<const Choice> choices, int32_t used) : row_of_choice(choices.size()) {
-  std::vector<int32_t> order(choices.size());
-  std::iota(order.begin(), order.end(), 0);
-  std::ranges::stable_sort(order, {}, [&](int32_t choice) { return choices[choice].expert; });
-  for (int32_t row = 0; row < std::ssize(order); ++row) {
-    row_of_choice[order[row]] = row;
-    token_of_row.push_back(order[row] / used);
-    const int32_t expert = choices[order[row]].expert;
-    if (ranges.empty() || ranges.back().expert != expert) ranges.push_back({expert, row, 0});
-    ++ranges.back().count;
+void route(float* scores, const float* bias, const Routing& routing, Choice* chosen) {
+  float largest = scores[0], total = 0;
+  for (int32_t i = 0; i < routing.experts; ++i) largest = fmaxf(largest, scores[i]);
+  for (int32_t i = 0; i < routing.experts; ++i) {
+    total += scores[i] = routing.sigmoid ? 1 / (1 + expf(-scores[i])) : expf(scores[i] - largest);
+  }
+  for (int32_t i = 0; i < routing.experts && !routing.sigmoid; ++i) scores[i] /= total;
+  // An insertion sort, which also ends well on a damaged model's NaN.
+  const auto rank = [&](int32_t expert) { return scores[expert] + (bias != nullptr ? bias[expert] : 0); };
+  for (int32_t expert = 0; expert < routing.experts; ++expert) {
+    int32_t place = expert < routing.used ? expert : routing.used;
+    for (; place > 0 && rank(expert) > rank(chosen[place - 1].expert); --place) {
+      if (place < routing.used) chosen[place] = chosen[place - 1];
+    }
+    if (place < routing.used) chosen[place] = {expert, scores[expert]};
+  }
+  float sum = 0;
+  for (int32_t i = 0; i < routing.used; ++i) sum += chosen[i].weight;
+  for (int32_t i = 0; i < routing.used; ++i) chosen[i].weight = routing.weight(chosen[i].weight, sum);
+}
+
+ExpertRows::ExpertRows(std::span<const Choice> choices, int32_t used)
+    : token_of_row(choices.size()), row_of_choice(choices.size()) {
+  std::vector<int32_t> next_rows;  // At first each expert's count.
+  for (const Choice& choice : choices) {
+    if (choice.expert >= std::ssize(next_rows)) next_rows.resize(choice.expert + 1);
+    ++next_rows[choice.expert];
+  }
+  for (int32_t expert = 0, row = 0; expert < std::ssize(next_rows); ++expert) {
+    const int32_t count = std::exchange(next_rows[expert], row);
+    if (count > 0) ranges.push_back({expert, row, count});
+    row += count;
+  }
+  for (int32_t choice = 0; choice < std::ssize(choices); ++choice) {
+    row_of_choice[choice] = next_rows[choices[choice].expert]++;
+    token_of_row[row_of_choice[choice]] = choice / used;
   }
 }
 

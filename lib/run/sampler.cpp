@@ -2,8 +2,36 @@
 
 #include <algorithm>
 #include <cmath>
+#include <queue>
+
+#include "lib/run/cpu/rows.h"
 
 namespace lfm {
+namespace {
+
+/// Calls `visit(id)` for each logit above `floor`, which `visit` may raise. A GPU waits for the sampler, so the others
+/// are passed over a vector at a time.
+template <class Visit>
+void for_each_above(std::span<const float> logits, const float& floor, const Visit& visit) {
+  for (int64_t id = 0; id < std::ssize(logits); ++id) {
+    if (!(logits[id] > floor)) id += cpu::first_above(&logits[id], std::ssize(logits) - id, floor);
+    if (id < std::ssize(logits)) visit(static_cast<TokenId>(id));
+  }
+}
+
+/// A value just below the `count` largest logits.
+float floor_under(std::span<const float> logits, int64_t count) {
+  std::priority_queue<float, std::vector<float>, std::greater<>> largest;
+  float floor = -HUGE_VALF;
+  for_each_above(logits, floor, [&](TokenId id) {
+    largest.push(logits[id]);
+    if (std::ssize(largest) > count) largest.pop();
+    if (std::ssize(largest) == count) floor = largest.top();
+  });
+  return std::nextafter(floor, -HUGE_VALF);
+}
+
+}  // namespace
 
 void Sampling::apply(const SamplingDefaults& values) {
   temperature = values.temperature.value_or(temperature);
@@ -16,11 +44,7 @@ void Sampling::apply(const SamplingDefaults& values) {
 TokenId argmax(std::span<const float> logits) {
   TokenId best = 0;
   float largest = logits[0];
-  for (TokenId id = 1; id < std::ssize(logits); ++id) {
-    if (logits[id] > largest) [[unlikely]] {
-      largest = logits[best = id];
-    }
-  }
+  for_each_above(logits, largest, [&](TokenId id) { largest = logits[best = id]; });
   return best;
 }
 
@@ -59,11 +83,13 @@ TokenId Sampler::pick(std::span<const float> logits, std::span<const TokenId> co
 
   constexpr double kNegligible = -25;  // A whole vocabulary this far down weighs a few millionths.
   candidates_.clear();
-  for (TokenId id = 0; id < std::ssize(logits); ++id) {
+  // One more than top-k keeps, so that `keep_likeliest` still sees that it has to cut.
+  const bool has_top = settings_.top_k > 0 && settings_.top_k < std::ssize(logits);
+  for_each_above(logits, has_top ? floor_under(logits, settings_.top_k + 1) : -HUGE_VALF, [&](TokenId id) {
     const double below = logits[id] - logits[best];
     if (below >= kNegligible * settings_.temperature)
       candidates_.push_back({id, std::exp(static_cast<float>(below / settings_.temperature))});
-  }
+  });
   keep_likeliest();
   double total = 0;
   for (const Candidate& candidate : candidates_) total += candidate.weight;

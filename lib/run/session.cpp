@@ -29,36 +29,30 @@ TokenId Session::in_vocabulary(TokenId token) const {
   return added >= 0 && added < std::ssize(stand_ins_) ? stand_ins_[added] : token;
 }
 
-std::span<const float> Session::run_batch(std::span<const TokenId> batch, int64_t wanted) {
+std::span<float> Session::embed(std::span<const TokenId> batch) {
   const Settings& settings = program_.settings;
-  const int64_t count = std::ssize(batch), position = std::ssize(tokens_);
-  hidden_.resize(count * settings.hidden);
+  const int64_t count = std::ssize(batch);
+  const std::span<float> hidden = backend_->inputs(count);
   for (int64_t i = 0; i < count; ++i) {
-    const std::span<float> row = std::span(hidden_).subspan(i * settings.hidden, settings.hidden);
+    const std::span<float> row = hidden.subspan(i * settings.hidden, settings.hidden);
     if (batch[i] < settings.vocabulary) {
       backend_->embed(batch.subspan(i, 1), row);
     } else {
       std::copy_n(&added_rows_[(batch[i] - settings.vocabulary) * settings.hidden], row.size(), row.begin());
     }
   }
+  return hidden;
+}
 
-  // After the last attention or recurrence, a token reaches only as far as the remaining taps, so most of a prompt can
-  // stop there.
-  const std::vector<Step>& steps = program_.steps;
-  size_t tail = steps.size();
-  int64_t reach = 0;
-  for (; tail > 0; --tail) {
-    const auto& operation = steps[tail - 1].operation;
-    if (std::holds_alternative<AttentionStep>(operation) || std::holds_alternative<RecurrentStep>(operation)) break;
-    if (std::holds_alternative<ConvStep>(operation)) reach += settings.conv_taps - 1;
-  }
-  const int64_t skipped = std::max<int64_t>(count - std::max(wanted, reach > 0 ? kRewindDepth : 1) - reach, 0);
-  if (skipped == 0) tail = steps.size();
-  backend_->run_steps(0, tail, position, hidden_);
-  backend_->run_steps(tail, steps.size(), position + skipped, std::span(hidden_).subspan(skipped * settings.hidden));
+void Session::append(std::span<const TokenId> batch) {
   tokens_.insert(tokens_.end(), batch.begin(), batch.end());
-  earliest_ = std::max(earliest_, position + count - kRewindDepth);
-  return std::span(hidden_).last(wanted * settings.hidden);
+  earliest_ = std::max(earliest_, std::ssize(tokens_) - kRewindDepth);
+}
+
+std::span<const float> Session::predict(std::span<const TokenId> batch, int64_t wanted) {
+  const std::span<const float> logits = backend_->predict(std::ssize(tokens_), embed(batch), wanted);
+  append(batch);
+  return logits;
 }
 
 template <class Visit>
@@ -83,19 +77,21 @@ void Session::for_each_batch(std::span<const TokenId> tokens, const Progress& pr
 }
 
 std::span<const float> Session::feed(std::span<const TokenId> tokens, const Progress& progress) {
-  std::span<const float> last;
-  for_each_batch(tokens, progress,
-                 [&](int64_t /*first*/, std::span<const TokenId> batch) { last = run_batch(batch, 1); });
-  logits_.resize(program_.settings.vocabulary);
-  backend_->compute_logits(last, logits_);
-  return logits_;
+  std::span<const float> logits;
+  for_each_batch(tokens, progress, [&](int64_t first, std::span<const TokenId> batch) {
+    logits = predict(batch, first + batch.size() == tokens.size() ? 1 : 0);
+  });
+  return logits;
 }
 
 void Session::feed_all(std::span<const TokenId> tokens, const LogitsSink& sink, const Progress& progress) {
   const int64_t width = program_.settings.hidden, vocabulary = program_.settings.vocabulary;
   const int64_t step = std::max<int64_t>(kLogitsBytes / (vocabulary * sizeof(float)), kStableBatch);
   for_each_batch(tokens, progress, [&](int64_t first, std::span<const TokenId> batch) {
-    const std::span<const float> hidden = run_batch(batch, std::ssize(batch));
+    if (std::ssize(batch) <= step) return sink(first, predict(batch, std::ssize(batch)));
+    const std::span<float> hidden = embed(batch);
+    backend_->run_steps(0, program_.steps.size(), std::ssize(tokens_), hidden);
+    append(batch);
     for (int64_t row = 0; row < std::ssize(batch); row += step) {
       const int64_t rows = std::min(step, std::ssize(batch) - row);
       logits_.resize(rows * vocabulary);

@@ -41,8 +41,10 @@ class Session {
   void rewind(int64_t count);
 
  private:
-  /// Runs a batch. Only the last `wanted` rows of the result are valid.
-  std::span<const float> run_batch(std::span<const TokenId> batch, int64_t wanted);
+  std::span<float> embed(std::span<const TokenId> batch);
+  void append(std::span<const TokenId> batch);
+  /// Runs a batch, and returns the logits after each of its last `wanted` tokens.
+  std::span<const float> predict(std::span<const TokenId> batch, int64_t wanted);
   template <class Visit>
   void for_each_batch(std::span<const TokenId> tokens, const Progress& progress, const Visit& visit);
 
@@ -56,7 +58,7 @@ class Session {
   std::vector<TokenId> tokens_;
   int64_t earliest_ = 0;
   Reach marked_;
-  std::vector<float> hidden_, logits_, added_rows_;
+  std::vector<float> logits_, added_rows_;
   std::vector<TokenId> stand_ins_;
 };
 

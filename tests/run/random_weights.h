@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cmath>
 #include <random>
 #include <vector>
 
@@ -17,14 +18,15 @@ inline std::vector<float> random_values(size_t count, unsigned seed) {
 }
 
 struct Weights {
-  Weights(Type type, int64_t rows, int64_t columns)
-      : bytes(bytes_for(type, rows * columns)), values(random_values(rows * columns, 2)) {
+  Weights(Type type, int64_t rows, int64_t columns, unsigned seed = 2, float scale = 1)
+      : bytes(bytes_for(type, rows * columns)), values(random_values(rows * columns, seed)) {
+    for (float& value : values) value *= scale;
     if (can_encode(type)) {
       encode({type}, values, bytes);
     } else {  // MXFP4: any codes, under a moderate exponent.
-      std::mt19937 random(3);
+      std::mt19937 random(seed + 1);
       for (size_t i = 0; i < bytes.size(); ++i)
-        bytes[i] = static_cast<std::byte>(i % 17 == 0 ? 124 + random() % 4 : random());
+        bytes[i] = static_cast<std::byte>(i % 17 == 0 ? 124 + std::ilogb(scale) + random() % 4 : random());
     }
     decode(type, bytes, values);
     matrix = {type, rows, columns, bytes.data()};

@@ -5,17 +5,30 @@
 #include <stdexcept>
 #include <vector>
 
-#include "lib/run/cuda/kernel_bodies.h"
+#include "lib/run/cuda/dispatch.h"
 #include "quant/codec.h"
 
 namespace lfm::testing {
 namespace {
 
 using boost::context::fiber;
-using cuda::kWarp;
+using cuda::kWarp, words::Packet, words::Quad;
 
 struct Barrier {
   int arrived = 0, round = 0;
+};
+
+float widened(Type type, uint32_t bits) {
+  return type == Type::BF16 ? words::from_bits(bits << 16) : words::from_half(bits & 0xFFFF);
+}
+
+/// What a lane shows to its warp.
+struct Offer {
+  float value;
+  uint32_t number;
+  const uint16_t* row;
+  Quad left;
+  Packet<uint32_t, 2> right;
 };
 
 struct Block {
@@ -23,7 +36,7 @@ struct Block {
   Barrier all;
   std::vector<Barrier> warps = std::vector<Barrier>(threads / kWarp);
   /// Two sets, used in turn, so that a lane may offer its next value while a slower one still reads the last.
-  std::vector<float> offered = std::vector<float>(2 * threads);
+  std::vector<Offer> offered = std::vector<Offer>(2 * threads);
   int64_t events = 0;
 };
 
@@ -42,30 +55,70 @@ struct Thread {
 
   void sync() const { wait(block.all, block.threads); }
 
-  float exchange(float value, int mask) const {
+  /// The offers of the whole warp.
+  const Offer* share(const Offer& offer) const {
     Barrier& barrier = block.warps[index / kWarp];
-    float* offered = &block.offered[barrier.round % 2 * block.threads];
-    offered[index] = value;
+    Offer* offered = &block.offered[barrier.round % 2 * block.threads];
+    offered[index] = offer;
     wait(barrier, kWarp);
-    return offered[index ^ mask];
+    return offered + index - lane();
   }
 
-  static uint16_t narrow(float value, Type type) {
-    uint16_t bits = 0;
-    encode({type}, {&value, 1}, std::as_writable_bytes(std::span(&bits, 1)));
+  int lane() const { return index % kWarp; }
+  static void await_inputs() {}
+  static void prefetch(const void* /*address*/, int /*bytes*/) {}
+  static float exp2(float x) { return std::exp2(x); }
+  float exchange(float value, int mask) const { return share({value})[lane() ^ mask].value; }
+  uint32_t warp_max(uint32_t number) const {
+    return std::ranges::max(std::span(share({.number = number}), kWarp), {}, &Offer::number).number;
+  }
+
+  static uint32_t narrow(float a, float b, Type type) {
+    uint32_t bits = 0;
+    encode({type}, std::array{a, b}, std::as_writable_bytes(std::span(&bits, 1)));
     return bits;
+  }
+
+  static void copy(void* to, const void* from, bool is_real) { (is_real ? Quad::at(from) : Quad{}).store(to); }
+  static void await_copies() {}
+
+  // The layouts of the next two are those of the PTX manual.
+  template <bool kTransposed>
+  Quad load_tiles(const uint16_t* row) const {
+    const Offer* lanes = share({.row = row});
+    Quad tiles{};
+    for (int i = 0; i < 8; ++i) {
+      const int major = lane() / 4, minor = lane() % 4 * 2 + i % 2;
+      const uint32_t value = kTransposed ? lanes[i / 2 * 8 + minor].row[major] : lanes[i / 2 * 8 + major].row[minor];
+      tiles[i / 2] |= value << i % 2 * 16;
+    }
+    return tiles;
+  }
+
+  template <Type kType>
+  void multiply(const Quad& left, const Packet<uint32_t, 2>& right, Packet<float, 4>& sums) const {
+    const Offer* lanes = share({.left = left, .right = right});
+    for (int i = 0; i < 4; ++i) {
+      const int column = lane() % 4 * 2 + i % 2;
+      for (int k = 0; k < 16; ++k) {
+        sums[i] += widened(kType, lanes[lane() / 4 * 4 + k % 8 / 2].left[k / 8 * 2 + i / 2] >> k % 2 * 16) *
+                   widened(kType, lanes[column * 4 + k % 8 / 2].right[k / 8] >> k % 2 * 16);
+      }
+    }
   }
 };
 
 float value_at(Type type, const void* data, int64_t index) {
-  if (type == Type::BF16)
-    return sixteen::from_bits(static_cast<uint32_t>(static_cast<const uint16_t*>(data)[index]) << 16);
-  return cuda::load({const_cast<void*>(data), type}, index);
+  return type == Type::F32 ? static_cast<const float*>(data)[index]
+                           : widened(type, static_cast<const uint16_t*>(data)[index]);
 }
 
 class SimulatedGpu final : public cuda::Gpu {
  public:
-  std::shared_ptr<std::byte> allocate(size_t bytes) override {
+  cuda::Capacity capacity() const override { return {2, 1 << 20}; }
+  void wait() override { require_not_recording(); }
+
+  std::shared_ptr<std::byte> allocate(size_t bytes, cuda::Place /*place*/) override {
     require_not_recording();
     const std::shared_ptr<std::byte[]> memory(new std::byte[bytes]);
     std::memset(memory.get(), 0xFF, bytes);
@@ -82,7 +135,7 @@ class SimulatedGpu final : public cuda::Gpu {
   void launch(const cuda::Kernel& kernel) override {
     if (recording_ != nullptr) return recording_->push_back(kernel);
     cuda::dispatch(kernel, [&]<class Job, class Body>(const Job& job, Body) {
-      run_grid(job.grid(), Job::kThreads, Job::kSharedFloats, [&](Thread& thread) { Body::call(job, thread); });
+      run_grid(job.grid(), Job::kThreads, [&](Thread& thread) { Body::call(job, thread); });
     });
   }
 
@@ -117,10 +170,10 @@ class SimulatedGpu final : public cuda::Gpu {
     if (recording_ != nullptr) throw std::logic_error("only kernels can be recorded");
   }
 
-  void run_grid(cuda::Grid grid, int threads, int shared_floats, const std::function<void(Thread&)>& body) {
+  void run_grid(cuda::Grid grid, int threads, const std::function<void(Thread&)>& body) {
     for (int64_t at = grid.x * grid.y; at-- > 0;) {  // Backwards: nothing may rest on the order of blocks.
       Block block{threads};
-      std::vector<float> shared(shared_floats, NAN);
+      std::vector<float> shared(grid.shared_floats, NAN);
       std::vector<fiber> fibers;
       fibers.reserve(threads);
       for (int index = 0; index < threads; ++index) {

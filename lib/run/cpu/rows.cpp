@@ -189,6 +189,18 @@ void filter_kernel(const cpu::ConvToken& given, const float* bias) {
   });
 }
 
+int64_t first_above_kernel(const float* values, int64_t count, float floor) {
+  constexpr int64_t kStep = 4 * kLanes;
+  int64_t i = 0;
+  for (; i + kStep <= count; i += kStep) {
+    const auto above = [&](size_t part)
+                           LFM_LAMBDA { return hn::Gt(hn::LoadU(df, values + i + part * kLanes), hn::Set(df, floor)); };
+    if (!hn::AllFalse(df, hn::Or(hn::Or(above(0), above(1)), hn::Or(above(2), above(3))))) break;
+  }
+  while (i < count && !(values[i] > floor)) ++i;
+  return i;
+}
+
 float exponentiate_kernel(float* values, int64_t count) {
   const size_t whole = count / kLanes * kLanes, rest = count - whole;
   HWY_ALIGN float tail[kLanes];
@@ -231,7 +243,12 @@ HWY_EXPORT(square_positives_kernel);
 HWY_EXPORT(apply_cap_kernel);
 HWY_EXPORT(convolve_kernel);
 HWY_EXPORT(filter_kernel);
+HWY_EXPORT(first_above_kernel);
 HWY_EXPORT(exponentiate_kernel);
+
+int64_t cpu::first_above(const float* values, int64_t count, float floor) {
+  return HWY_DYNAMIC_DISPATCH(first_above_kernel)(values, count, floor);
+}
 
 void cpu::rms_norm(const float* x, const float* gain, float epsilon, int64_t count, float* out) {
   HWY_DYNAMIC_DISPATCH(rms_norm_kernel)(x, gain, epsilon, count, out);

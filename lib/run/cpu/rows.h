@@ -62,6 +62,9 @@ void convolve(const ConvToken& token);
 /// The same without gates: `projected` is the input alone, and the result is silu(sum + bias). `bias` may be null.
 void filter(const ConvToken& token, const float* bias);
 
+/// The place of the first value above `floor`, or `count`.
+int64_t first_above(const float* values, int64_t count, float floor);
+
 /// Replaces each of `count` values by exp(value - largest), and returns their sum.
 float exponentiate(float* values, int64_t count);
 

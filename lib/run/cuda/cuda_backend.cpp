@@ -1,11 +1,10 @@
-// Interprets a program's steps on a GPU. A few tokens go through kernels that read the weights as stored, replayed as
-// one graph. More go through cuBLAS, with each matrix decoded just before its use.
+// Interprets a program's steps on a GPU. For a few tokens, all from their embeddings to their logits is one recording.
 #include "lib/run/cuda/cuda_backend.h"
 
 #include <map>
 #include <tuple>
 
-#include "lib/run/cuda/memory.h"
+#include "lib/run/cuda/multiplier.h"
 
 namespace lfm::cuda {
 namespace {
@@ -16,15 +15,9 @@ struct Batch {
   size_t step;
   int64_t position;
   Tokens tokens;
-  Input normed;
+  float* state;
+  Rows normed;
   Output result;
-};
-
-/// `count` rows that meet one matrix.
-struct Rows {
-  Input input;
-  int32_t count;
-  const int32_t* sources = nullptr;  ///< As in `Prepare`.
 };
 
 class CudaBackend final : public Backend {
@@ -35,57 +28,75 @@ class CudaBackend final : public Backend {
         precision_(precision),
         gpu_(std::move(gpu)),
         memory_(*gpu_),
+        multiplier_(*gpu_, memory_, precision),
         frequencies_{rope_frequencies(settings_, false), rope_frequencies(settings_, true)} {
-    if (settings_.head_size > kMaxHeadSize)
-      throw Outage(program.where, "the CUDA backend takes heads of at most 256 values", "Use --device cpu");
+    if (settings_.head_size > kMaxHeadSize || settings_.experts_used > kWarp) {
+      throw Outage(program.where, "the CUDA backend takes heads of at most 256 values, and 32 experts for a token",
+                   "Use --device cpu");
+    }
   }
 
-  int64_t batch_tokens() const override { return 2048; }
+  int64_t batch_tokens() const override { return 4096; }
 
   void run_steps(size_t first, size_t end, int64_t position, std::span<float> hidden) override {
     if (first == end) return;
-    const auto count = static_cast<int32_t>(std::ssize(hidden) / settings_.hidden),
-               start = static_cast<int32_t>(position);
-    Batch batch{first, position, {memory_.upload<int32_t>(position_, {&start, 1}), count}};
-    float* state = memory_.upload<float>(hidden_, hidden);
-    for (size_t step = first; step < end; ++step) {
-      if (!std::holds_alternative<AttentionStep>(program().steps[step].operation)) continue;
-      const size_t bytes = bytes_for(cache_type(), (position + count) * settings_.kv_heads * settings_.head_size);
-      for (Buffer* cache : {&caches_[step].keys, &caches_[step].values})
-        memory_.reserve<std::byte>(*cache, (bytes / kCacheStep + 1) * kCacheStep);
-    }
-    const auto work = [&] {
-      for (batch.step = first; batch.step < end; ++batch.step) {
-        const Step& step = program().steps[batch.step];
-        batch.normed = {state, memory_.of(step.norm), settings_.norm_epsilon};
-        const Output added{state, nullptr, Merge::Add};
-        batch.result = step.post_norm.empty() ? added : Output{memory_.reserve<float>(unnormed_, hidden.size())};
-        std::visit([&](const auto& operation) { run(operation, batch); }, step.operation);
-        if (step.post_norm.empty()) continue;
-        const auto width = static_cast<int32_t>(settings_.hidden);
-        gpu_->launch(NormRuns{
-            {batch.result.data, memory_.of(step.post_norm), settings_.norm_epsilon}, added, count, 1, width, width});
-      }
-    };
-    if (streams(count)) {
-      replay(recordings_[{first, end, count}], work);
-    } else {
-      work();
-    }
-    gpu_->download(state, std::as_writable_bytes(hidden));
+    const auto start = static_cast<int32_t>(position);
+    Batch batch{first,
+                position,
+                {memory_.upload<int32_t>(position_, {&start, 1}), rows_in(hidden)},
+                memory_.upload<float>(hidden_, hidden)};
+    reserve_caches(first, end, position + batch.tokens.count);
+    run_until(end, batch);
+    gpu_->download(batch.state, std::as_writable_bytes(hidden));
   }
 
   void compute_logits(std::span<const float> hidden, std::span<float> logits) override {
-    const Input input{memory_.upload<float>(hidden_, hidden), memory_.of(program().final_norm), settings_.norm_epsilon};
     auto* out = memory_.reserve<float>(first_, logits.size());
-    multiply(program().head, {input, static_cast<int32_t>(std::ssize(hidden) / settings_.hidden)},
-             {.data = out, .cap = settings_.logit_cap});
+    apply_head(memory_.upload<float>(hidden_, hidden), rows_in(hidden), out);
     gpu_->download(out, std::as_writable_bytes(logits));
+  }
+
+  std::span<float> inputs(int64_t tokens) override {
+    const size_t values = tokens * settings_.hidden;
+    return {memory_.reserve<float>(host_inputs_, values), values};
+  }
+
+  std::span<const float> predict(int64_t position, std::span<float> hidden, int64_t wanted) override {
+    const int32_t count = rows_in(hidden);
+    const size_t steps = program().steps.size(), values = wanted * settings_.vocabulary;
+    reserve_caches(0, steps, position + count);
+    auto* logits = memory_.reserve<float>(host_logits_, values);
+    auto* start = memory_.reserve<int32_t>(host_position_, 1);
+    *start = static_cast<int32_t>(position);
+    const Fetch fetch{hidden.data(), start, std::ssize(hidden), memory_.reserve<float>(hidden_, hidden.size()),
+                      memory_.reserve<int32_t>(position_, 1)};
+    const auto work = [&] {
+      gpu_->launch(fetch);
+      const auto [from, skipped] = shortcut(count, wanted);
+      Batch batch{0, position, {fetch.position_out, count}, fetch.rows_out};
+      run_until(from, batch);
+      const auto left = static_cast<int32_t>(count - skipped);
+      batch = {
+          from, position + skipped, {fetch.position_out, left, count - left}, batch.state + skipped * settings_.hidden};
+      run_until(steps, batch);
+      if (wanted == 0) return;
+      // cuBLAS would write to the host in scattered pieces.
+      float* out = multiplier_.streams(wanted) ? logits : memory_.reserve<float>(first_, values);
+      apply_head(fetch.rows_out + (count - wanted) * settings_.hidden, wanted, out);
+      if (out != logits) gpu_->copy(out, logits, values * sizeof(float));
+    };
+    if (multiplier_.streams(count)) {
+      replay(recordings_[{count, wanted, spans_for(position + count)}], work);
+    } else {
+      work();
+    }
+    gpu_->wait();
+    return {logits, values};
   }
 
   void save_state() override { copy_histories(histories_, saved_histories_); }
   void restore_state() override { copy_histories(saved_histories_, histories_); }
-  void observe_inputs(InputObserver observer) override { observer_ = std::move(observer); }
+  void observe_inputs(InputObserver observer) override { multiplier_.observe_inputs(std::move(observer)); }
 
  private:
   static constexpr size_t kCacheStep = 1 << 20, kScoreValues = 1 << 26;
@@ -99,7 +110,37 @@ class CudaBackend final : public Backend {
   };
 
   Type cache_type() const { return precision_ == Precision::Exact ? Type::F32 : Type::F16; }
-  bool streams(int32_t count) const { return count <= kStableBatch && !observer_; }
+  int32_t rows_in(std::span<const float> hidden) const {
+    return static_cast<int32_t>(std::ssize(hidden) / settings_.hidden);
+  }
+
+  void reserve_caches(size_t first, size_t end, int64_t positions) {
+    const size_t bytes = bytes_for(cache_type(), positions * settings_.kv_heads * settings_.head_size);
+    for (size_t step = first; step < end; ++step) {
+      if (!std::holds_alternative<AttentionStep>(program().steps[step].operation)) continue;
+      for (Buffer* cache : {&caches_[step].keys, &caches_[step].values})
+        memory_.reserve<std::byte>(*cache, (bytes / kCacheStep + 1) * kCacheStep);
+    }
+  }
+
+  void run_until(size_t end, Batch& batch) {
+    const int32_t count = batch.tokens.count, width = settings_.hidden;
+    for (; batch.step < end; ++batch.step) {
+      const Step& step = program().steps[batch.step];
+      batch.normed = {{batch.state, memory_.of(step.norm), settings_.norm_epsilon}, count};
+      const Output added{batch.state, nullptr, Merge::Add};
+      batch.result = step.post_norm.empty() ? added : Output{memory_.reserve<float>(unnormed_, int64_t{count} * width)};
+      std::visit([&](const auto& operation) { run(operation, batch); }, step.operation);
+      if (step.post_norm.empty()) continue;
+      gpu_->launch(NormRuns{
+          {batch.result.data, memory_.of(step.post_norm), settings_.norm_epsilon}, added, count, 1, width, width});
+    }
+  }
+
+  void apply_head(const float* state, int32_t count, float* logits) {
+    multiplier_.multiply({{state, memory_.of(program().final_norm), settings_.norm_epsilon}, count},
+                         {{program().head, {.data = logits, .cap = settings_.logit_cap}}});
+  }
 
   /// A plain run comes first, because it may allocate, which a recording must not.
   void replay(Recording& recording, const std::function<void()>& work) {
@@ -117,64 +158,10 @@ class CudaBackend final : public Backend {
       gpu_->copy(buffer.data.get(), memory_.reserve<std::byte>(to[step], buffer.bytes), buffer.bytes);
   }
 
-  Typed reserve(Buffer& buffer, Type type, size_t values) {
-    return {memory_.reserve<std::byte>(buffer, bytes_for(type, values)), type};
-  }
+  void run(const DenseStep& step, const Batch& batch) { multiplier_.feed_forward(step, batch.normed, batch.result); }
 
-  /// Tensor cores want 16 bits. Float weights keep float32 activations, unless `Fast` lets BF16 ones round them.
-  Type gemm_type(Type weights) const {
-    if (is_quantized(weights)) return cache_type();
-    return weights == Type::BF16 && precision_ == Precision::Fast ? Type::BF16 : Type::F32;
-  }
-
-  void multiply(const Matrix& matrix, const Rows& rows, const Output& output) {
-    if (streams(rows.count)) return gpu_->launch(MultiplyRows{memory_.of(matrix), rows.input, output, rows.count});
-    multiply_with_gemm(matrix, memory_.of(matrix), rows, output);
-  }
-
-  void multiply_with_gemm(const Matrix& matrix, const Weights& weights, const Rows& rows, const Output& output) {
-    const int64_t columns = weights.columns, values = rows.count * columns;
-    const auto prepare = [&](Type type) {
-      const Typed narrow = reserve(narrow_inputs_, type, values);
-      gpu_->launch(Prepare{rows.input, rows.sources, rows.count, weights.columns, narrow});
-      return narrow.data;
-    };
-    if (observer_) {
-      std::vector<float> seen(values);
-      gpu_->download(prepare(Type::F32), std::as_writable_bytes(std::span(seen)));
-      observer_(matrix, seen);
-    }
-    const Type type = gemm_type(weights.type);
-    const void* right = weights.data;
-    if (type != weights.type) {
-      const Typed unpacked = reserve(unpacked_, type, weights.rows * columns);
-      gpu_->launch(Unpack{weights, unpacked});
-      right = unpacked.data;
-    }
-    const bool is_direct = output.is_plain();
-    float* out = is_direct ? output.data : memory_.reserve<float>(products_, int64_t{rows.count} * weights.rows);
-    gpu_->multiply({type,
-                    {prepare(type), columns},
-                    {right, columns},
-                    true,
-                    out,
-                    weights.rows,
-                    0,
-                    rows.count,
-                    weights.rows,
-                    columns,
-                    1,
-                    is_direct && output.merge == Merge::Add});
-    if (!is_direct) gpu_->launch(Finish{out, output, rows.count, weights.rows});
-  }
-
-  void run(const DenseStep& step, const Batch& batch) {
-    const int32_t count = batch.tokens.count;
-    auto* inner = memory_.reserve<float>(first_, count * step.up.rows);
-    if (step.is_gated()) multiply(step.gate, {batch.normed, count}, {inner});
-    multiply(step.up, {batch.normed, count},
-             {inner, nullptr, step.is_gated() ? Merge::TimesSilu : Merge::Replace, !step.is_gated()});
-    multiply(step.down, {{inner}, count}, batch.result);
+  void run(const RoutedStep& step, const Batch& batch) {
+    multiplier_.feed_forward(step, routing_of(settings_), batch.normed, batch.result);
   }
 
   int32_t ring_depth() const { return static_cast<int32_t>(settings_.conv_taps - 1 + kRewindDepth); }
@@ -186,11 +173,20 @@ class CudaBackend final : public Backend {
     return memory_.reserve<float>(history, 0);
   }
 
+  Convolve convolution(const Batch& batch, const Vector& taps, float* history, int32_t channels) {
+    return {.tokens = batch.tokens,
+            .projected = memory_.reserve<float>(first_, 0),
+            .taps = memory_.of(taps),
+            .history = history,
+            .out = memory_.reserve<float>(second_, int64_t{batch.tokens.count} * channels),
+            .channels = channels,
+            .tap_count = static_cast<int32_t>(settings_.conv_taps),
+            .depth = ring_depth(),
+            .filters = true,
+            .remembers = batch.tokens.count <= kRewindDepth};
+  }
+
   void convolve(Convolve job) {
-    job.tap_count = static_cast<int32_t>(settings_.conv_taps);
-    job.depth = ring_depth();
-    job.filters = true;
-    job.remembers = job.tokens.count <= kRewindDepth;
     gpu_->launch(job);
     if (job.remembers) return;
     std::swap(job.filters, job.remembers);
@@ -199,49 +195,43 @@ class CudaBackend final : public Backend {
 
   void run(const ConvStep& step, const Batch& batch) {
     const int32_t count = batch.tokens.count, channels = settings_.hidden;
-    auto *projected = memory_.reserve<float>(first_, count * step.in.rows),
-         *mixed = memory_.reserve<float>(second_, count * step.out.rows);
-    multiply(step.in, {batch.normed, count}, {projected});
+    auto* projected = memory_.reserve<float>(first_, count * step.in.rows);
+    Convolve job = convolution(batch, step.taps, history_of(batch, channels), channels);
+    job.is_gated = !step.outer;
     if (const std::optional<OuterGates>& outer = step.outer) {
       const int32_t heads = outer->by_head.rows, size = outer->within_head.rows;
       auto *by_head = memory_.reserve<float>(gates_, int64_t{count} * (heads + size)),
            *within_head = by_head + int64_t{count} * heads;
-      multiply(outer->by_head, {batch.normed, count}, {by_head});
-      multiply(outer->within_head, {batch.normed, count}, {within_head});
+      multiplier_.multiply(batch.normed,
+                           {{step.in, {projected}}, {outer->by_head, {by_head}}, {outer->within_head, {within_head}}});
       gpu_->launch(ApplyOuterGates{projected, by_head, within_head, count, heads, size});
+      convolve(job);
+      multiplier_.multiply(batch.normed, {{outer->result, {job.out, nullptr, Merge::Times}}});
+    } else if (count == 1 && multiplier_.streams(count)) {
+      multiplier_.convolve(batch.normed.input, step.in, job);
+    } else {
+      multiplier_.multiply(batch.normed, {{step.in, {projected}}});
+      convolve(job);
     }
-    convolve({.tokens = batch.tokens,
-              .projected = projected,
-              .taps = memory_.of(step.taps),
-              .history = history_of(batch, channels),
-              .out = mixed,
-              .channels = channels,
-              .is_gated = !step.outer});
-    if (step.outer) multiply(step.outer->result, {batch.normed, count}, {mixed, nullptr, Merge::Times});
-    multiply(step.out, {{mixed, step.outer ? memory_.of(step.outer->norm) : nullptr, settings_.norm_epsilon}, count},
-             batch.result);
+    const Input mixed{job.out, step.outer ? memory_.of(step.outer->norm) : nullptr, settings_.norm_epsilon};
+    multiplier_.multiply({mixed, count}, {{step.out, batch.result}});
   }
 
   void run(const RecurrentStep& step, const Batch& batch) {
     const Recurrence& shape = step.shape;
     const int32_t count = batch.tokens.count, channels = shape.channels(), inner = step.gate.rows;
     const int64_t tokens = count;
-    auto *projected = memory_.reserve<float>(first_, tokens * (channels + inner + 2 * shape.heads)),
-         *filtered = memory_.reserve<float>(second_, tokens * channels);
+    auto* projected = memory_.reserve<float>(first_, tokens * (channels + inner + 2 * shape.heads));
     float *gates = projected + tokens * channels, *steps = gates + tokens * inner,
           *rates = steps + tokens * shape.heads;
-    multiply(step.in, {batch.normed, count}, {projected});
-    multiply(step.gate, {batch.normed, count}, {gates});
-    multiply(step.step, {batch.normed, count}, {steps});
-    if (step.rate) multiply(*step.rate, {batch.normed, count}, {rates});
+    std::vector<Product> products{{step.in, {projected}}, {step.gate, {gates}}, {step.step, {steps}}};
+    if (step.rate) products.push_back({*step.rate, {rates}});
+    multiplier_.multiply(batch.normed, products);
     float *history = history_of(batch, channels, shape.memory_floats()), *mixed = projected;
-    convolve({.tokens = batch.tokens,
-              .projected = projected,
-              .taps = memory_.of(step.taps),
-              .history = history,
-              .out = filtered,
-              .channels = channels,
-              .bias = memory_.of(step.taps_bias)});
+    Convolve job = convolution(batch, step.taps, history, channels);
+    job.bias = memory_.of(step.taps_bias);
+    convolve(job);
+    float* filtered = job.out;
     const auto norm_runs = [&](float* rows, int32_t stride, const Vector& gain, float epsilon, int32_t size) {
       gpu_->launch(NormRuns{
           {rows, memory_.of(gain), epsilon}, {rows}, count, static_cast<int32_t>(gain.size()) / size, size, stride});
@@ -253,7 +243,7 @@ class CudaBackend final : public Backend {
     if (shape.delta_rule) norm_runs(mixed, inner, step.norm, settings_.norm_epsilon, step.norm_size);
     gpu_->launch(ApplyGates{mixed, gates, count, inner, inner, 1, true});
     if (!shape.delta_rule) norm_runs(mixed, inner, step.norm, settings_.norm_epsilon, step.norm_size);
-    multiply(step.out, {{mixed}, count}, batch.result);
+    multiplier_.multiply({{mixed}, count}, {{step.out, batch.result}});
   }
 
   void run(const AttentionStep& step, const Batch& batch) {
@@ -266,10 +256,12 @@ class CudaBackend final : public Backend {
         memory_.reserve<float>(first_, runs * (heads.size + 1) + count * (step.query.rows + 2 * step.key.rows));
     float *queries = mixed + runs * heads.size, *keys = queries + count * step.query.rows,
           *values = keys + count * step.key.rows, *gates = values + count * step.key.rows;
-    if (step.head_gate) multiply(*step.head_gate, {batch.normed, count}, {gates});
-    multiply(step.query, {batch.normed, count}, {queries, memory_.of(step.query_bias)});
-    multiply(step.key, {batch.normed, count}, {keys, memory_.of(step.key_bias)});
-    multiply(step.value, {batch.normed, count}, {values, memory_.of(step.value_bias)});
+    std::vector<Product> products{{step.query, {queries, memory_.of(step.query_bias)}},
+                                  {step.key, {keys, memory_.of(step.key_bias)}},
+                                  {step.value, {values, memory_.of(step.value_bias)}}};
+    if (step.head_gate) products.push_back({*step.head_gate, {gates}});
+    multiplier_.multiply(batch.normed, products);
+    const bool streams = multiplier_.streams(count);
     const Cache& cache = caches_.at(batch.step);
     const PlaceHeads placed{batch.tokens,
                             heads,
@@ -286,20 +278,39 @@ class CudaBackend final : public Backend {
                             program().pairs_adjacent,
                             settings_.rope_rounded,
                             settings_.qk_norm_last,
-                            reserve(second_, streams(count) ? Type::F32 : cache_type(), runs * heads.size),
+                            memory_.reserve(second_, streams ? Type::F32 : cache_type(), runs * heads.size),
                             {cache.keys.data.get(), cache_type()},
                             {cache.values.data.get(), cache_type()}};
     gpu_->launch(placed);
-    if (streams(count)) {
-      gpu_->launch(Attend{batch.tokens, heads, static_cast<const float*>(placed.placed.data), placed.key_cache,
-                          placed.value_cache, mixed});
+    if (streams) {
+      attend_in_spans(placed, batch.position, mixed);
+    } else if (cache_type() == Type::F16 && AttendTiles::takes(heads)) {
+      const auto halves = [](const Typed& rows) { return static_cast<const uint16_t*>(rows.data); };
+      gpu_->launch(AttendTiles{batch.tokens, heads, halves(placed.placed), halves(placed.key_cache),
+                               halves(placed.value_cache), mixed});
     } else {
       attend_with_gemm(placed, batch.position, mixed);
     }
     if (step.head_gate) gpu_->launch(ApplyGates{mixed, gates, runs, heads.size, 1, 0, false});
     if (settings_.value_gates)
       gpu_->launch(ApplyGates{mixed, queries + heads.size, runs, heads.size, 2 * heads.size, 1, false});
-    multiply(step.out, {{mixed}, count}, {batch.result.data, memory_.of(step.out_bias), batch.result.merge});
+    multiplier_.multiply({{mixed}, count},
+                         {{step.out, {batch.result.data, memory_.of(step.out_bias), batch.result.merge}}});
+  }
+
+  void attend_in_spans(const PlaceHeads& placed, int64_t position, float* mixed) {
+    const Heads& heads = placed.heads;
+    const int32_t count = placed.tokens.count, positions = position + count;
+    Attend job{placed.tokens,
+               heads,
+               static_cast<const float*>(placed.placed.data),
+               placed.key_cache,
+               placed.value_cache,
+               mixed,
+               spans_for(heads.window > 0 ? std::min(positions, heads.window) : positions)};
+    job.partial = memory_.reserve<float>(scores_, int64_t{count} * heads.queries * kMaxSpans * job.partial_floats());
+    gpu_->launch(job);
+    if (job.spans > 1) gpu_->launch(JoinSpans{job});
   }
 
   /// A tile of tokens at a time, and one query head of each KV head at a time, which cuBLAS can take as a batch.
@@ -316,8 +327,8 @@ class CudaBackend final : public Backend {
       const auto seen = [&](const Typed& cache) {
         return static_cast<const std::byte*>(cache.data) + bytes_for(type, unseen * heads.keys * size);
       };
-      auto* scores = memory_.reserve<float>(products_, heads.keys * rows * stride);
-      const Typed weights = reserve(narrow_inputs_, type, heads.keys * rows * stride);
+      auto* scores = memory_.reserve<float>(scores_, heads.keys * rows * stride);
+      const Typed weights = memory_.reserve(weights_, type, heads.keys * rows * stride);
       for (int64_t at = first * width; at < first * width + group * size; at += size) {
         const void* queries = static_cast<const std::byte*>(placed.placed.data) + bytes_for(type, at);
         gpu_->multiply({type,
@@ -348,70 +359,17 @@ class CudaBackend final : public Backend {
     }
   }
 
-  void run(const SharedExpert& shared, const Batch& batch) {
-    const int32_t count = batch.tokens.count, width = shared.expert.up.rows;
-    float *inner = memory_.reserve<float>(first_, int64_t{count} * (width + 1)),
-          *scores = inner + int64_t{count} * width;
-    multiply(shared.router, {batch.normed, count}, {scores});
-    multiply(shared.expert.gate, {batch.normed, count}, {inner});
-    multiply(shared.expert.up, {batch.normed, count}, {inner, nullptr, Merge::TimesSilu});
-    gpu_->launch(ApplyGates{inner, scores, count, width, 1, 0, false});
-    multiply(shared.expert.down, {{inner}, count}, batch.result);
-  }
-
-  void run(const RoutedStep& step, const Batch& batch) {
-    const Routing routing = routing_of(settings_);
-    const int32_t count = batch.tokens.count, rows = count * routing.used, width = settings_.hidden;
-    auto* inner = memory_.reserve<float>(first_, std::max(rows * settings_.expert_width, count * settings_.experts));
-    auto *results = memory_.reserve<float>(second_, int64_t{rows} * width), *scores = inner;
-    auto* choices = memory_.reserve<Choice>(choices_, rows);
-    multiply(step.router, {batch.normed, count}, {scores});
-    gpu_->launch(Route{scores, memory_.of(step.expert_bias), routing, count, choices});
-    const int32_t* row_of_choice = nullptr;
-    if (streams(count)) {
-      gpu_->launch(
-          MultiplyRows{memory_.of(step, &DenseStep::gate), batch.normed, {inner}, rows, choices, routing.used});
-      gpu_->launch(MultiplyRows{memory_.of(step, &DenseStep::up),
-                                batch.normed,
-                                {inner, nullptr, Merge::TimesSilu},
-                                rows,
-                                choices,
-                                routing.used});
-      gpu_->launch(MultiplyRows{memory_.of(step, &DenseStep::down), {inner}, {results}, rows, choices});
-    } else {
-      std::vector<Choice> chosen(rows);
-      gpu_->download(choices, std::as_writable_bytes(std::span(chosen)));
-      const ExpertRows sorted(chosen, routing.used);
-      row_of_choice = memory_.upload<int32_t>(row_of_choice_, sorted.row_of_choice);
-      const int32_t* sources = memory_.upload<int32_t>(token_of_row_, sorted.token_of_row);
-      for (const ExpertRows::Range& range : sorted.ranges) {
-        const auto by_expert = [&](Matrix DenseStep::*which, const Rows& input, const Output& output) {
-          Weights weights = memory_.of(step, which);
-          weights.data += range.expert * weights.row_bytes * weights.rows;
-          multiply_with_gemm(step.experts[range.expert].*which, weights, input, output);
-        };
-        by_expert(&DenseStep::gate, {batch.normed, range.count, sources + range.first_row}, {inner});
-        by_expert(&DenseStep::up, {batch.normed, range.count, sources + range.first_row},
-                  {inner, nullptr, Merge::TimesSilu});
-        by_expert(&DenseStep::down, {{inner}, range.count}, {results + int64_t{range.first_row} * width});
-      }
-    }
-    if (step.shared) run(*step.shared, batch);
-    const Output output{batch.result.data, nullptr, step.shared ? Merge::Add : batch.result.merge};
-    gpu_->launch(Combine{results, choices, row_of_choice, count, routing.used, width, output});
-  }
-
   const Settings& settings_;
   Precision precision_;
   std::unique_ptr<Gpu> gpu_;
   Memory memory_;
+  Multiplier multiplier_;
   Vector frequencies_[2];  ///< For full attention, and for windows.
-  InputObserver observer_;
-  Buffer position_, hidden_, first_, second_, gates_, unnormed_, narrow_inputs_, unpacked_, products_, choices_,
-      row_of_choice_, token_of_row_;
-  std::map<size_t, Cache> caches_;                        ///< By step.
-  std::map<size_t, Buffer> histories_, saved_histories_;  ///< By step.
-  std::map<std::tuple<size_t, size_t, int32_t>, Recording> recordings_;
+  Buffer position_, hidden_, first_, second_, gates_, unnormed_, scores_, weights_;
+  Buffer host_inputs_{Place::Host}, host_position_{Place::Host}, host_logits_{Place::Host};
+  std::map<size_t, Cache> caches_;                                         ///< By step.
+  std::map<size_t, Buffer> histories_, saved_histories_;                   ///< By step.
+  std::map<std::tuple<int64_t, int64_t, int32_t>, Recording> recordings_;  ///< By tokens, logits and spans.
 };
 
 }  // namespace

@@ -1,13 +1,12 @@
 #include <cublas_v2.h>
-#include <cuda_bf16.h>
 #include <cuda_runtime.h>
 #include <dlfcn.h>
 
 #include <string>
 
 #include "formats/outage.h"
+#include "lib/run/cuda/dispatch.h"
 #include "lib/run/cuda/gpu.h"
-#include "lib/run/cuda/kernel_bodies.h"
 
 namespace lfm::cuda {
 namespace {
@@ -24,23 +23,99 @@ void check(cublasStatus_t status) {
   if (status != CUBLAS_STATUS_SUCCESS) fail("cuBLAS failed with status " + std::to_string(status));
 }
 
+/// bodies/thread.h says what each of these does.
 struct Thread {
   int index, block_x, block_y;
   float* shared;
 
-  __device__ void sync() const { __syncthreads(); }
-  __device__ float exchange(float value, int mask) const { return __shfl_xor_sync(0xFFFFFFFF, value, mask); }
-  static __device__ uint16_t narrow(float value, Type type) {
-    return type == Type::F16 ? __half_as_ushort(__float2half_rn(value))
-                             : __bfloat16_as_ushort(__float2bfloat16_rn(value));
+  /// From Hopper on, the next kernel may start as soon as this one has its inputs.
+  static __device__ void await_inputs() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+    asm volatile("griddepcontrol.launch_dependents;");
+#endif
+  }
+
+  static __device__ void prefetch([[maybe_unused]] const void* address, [[maybe_unused]] int bytes) {
+#if __CUDA_ARCH__ >= 900
+    const auto first = reinterpret_cast<uintptr_t>(address) / 16 * 16;
+    if (bytes >= 16) asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(first), "r"(bytes / 16 * 16));
+#endif
+  }
+
+  static __device__ void sync() { __syncthreads(); }
+  static __device__ float exchange(float value, int mask) { return __shfl_xor_sync(0xFFFFFFFF, value, mask); }
+  static __device__ uint32_t warp_max(uint32_t number) { return __reduce_max_sync(0xFFFFFFFF, number); }
+
+  static __device__ uint32_t narrow(float a, float b, Type type) {
+    uint32_t pair;
+    if (type == Type::F16) {
+      asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(b), "f"(a));
+    } else {
+      asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(b), "f"(a));
+    }
+    return pair;
+  }
+
+  static __device__ float exp2(float x) {
+    asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+  }
+
+  static __device__ uint32_t shared_address(const void* place) { return __cvta_generic_to_shared(place); }
+
+  static __device__ void copy(void* to, const void* from, bool is_real) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
+                 "r"(is_real ? 16 : 0)
+                 : "memory");
+  }
+
+  static __device__ void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+  template <bool kTransposed>
+  static __device__ Quad load_tiles(const uint16_t* row) {
+    Quad q;
+    if constexpr (kTransposed) {
+      asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                   : "=r"(q[0]), "=r"(q[1]), "=r"(q[2]), "=r"(q[3])
+                   : "r"(shared_address(row))
+                   : "memory");
+    } else {
+      asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                   : "=r"(q[0]), "=r"(q[1]), "=r"(q[2]), "=r"(q[3])
+                   : "r"(shared_address(row))
+                   : "memory");
+    }
+    return q;
+  }
+
+  template <Type kType>
+  static __device__ void multiply(const Quad& a, const Packet<uint32_t, 2>& b, Packet<float, 4>& sums) {
+#define LFM_MMA(types)                                                      \
+  asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." types               \
+               ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" \
+               : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3]) \
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
+    if constexpr (kType == Type::F16) {
+      LFM_MMA("f16.f16");
+    } else {
+      LFM_MMA("bf16.bf16");
+    }
+#undef LFM_MMA
   }
 };
 
 template <class Job, class Body>
-__global__ void __launch_bounds__(Job::kThreads) entry(const Job job) {
-  __shared__ __align__(16) float shared[Job::kSharedFloats + 1];
+__global__ void __launch_bounds__(Job::kThreads, Body::resident()) entry(const __grid_constant__ Job job) {
+  extern __shared__ __align__(16) float shared[];
   Thread thread{static_cast<int>(threadIdx.x), static_cast<int>(blockIdx.x), static_cast<int>(blockIdx.y), shared};
   Body::call(job, thread);
+}
+
+int attribute(cudaDeviceAttr which) {
+  int value = 0;
+  check(cudaDeviceGetAttribute(&value, which, 0));
+  return value;
 }
 
 /// cuBLAS is loaded on demand, so that the program starts on a machine without it. It stays loaded.
@@ -80,8 +155,14 @@ class CudaGpu final : public Gpu {
     check(cublas_.set_stream(handle, stream));
   }
 
-  std::shared_ptr<std::byte> allocate(size_t bytes) override {
+  Capacity capacity() const override { return capacity_; }
+
+  std::shared_ptr<std::byte> allocate(size_t bytes, Place place) override {
     void* memory = nullptr;
+    if (place == Place::Host) {
+      check(cudaMallocHost(&memory, bytes));
+      return owning(memory, cudaFreeHost);
+    }
     const cudaError_t status = cudaMalloc(&memory, bytes);
     if (status == cudaErrorMemoryAllocation) {
       cudaGetLastError();
@@ -92,10 +173,7 @@ class CudaGpu final : public Gpu {
            "Use a smaller type or context, or --device cpu");
     }
     check(status);
-    return {static_cast<std::byte*>(memory), [stream = stream_](std::byte* address) {
-              cudaStreamSynchronize(stream.get());
-              cudaFree(address);
-            }};
+    return owning(memory, cudaFree);
   }
 
   // Pageable memory is staged before the call returns.
@@ -105,16 +183,17 @@ class CudaGpu final : public Gpu {
 
   void download(const void* from, MutableBytes to) override {
     check(cudaMemcpyAsync(to.data(), from, to.size(), cudaMemcpyDeviceToHost, stream_.get()));
-    check(cudaStreamSynchronize(stream_.get()));
+    wait();
   }
 
+  void wait() override { check(cudaStreamSynchronize(stream_.get())); }
+
   void copy(const void* from, void* to, size_t bytes) override {
-    check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToDevice, stream_.get()));
+    check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream_.get()));
   }
 
   void launch(const Kernel& kernel) override {
     dispatch(kernel, [&](const auto& job, auto body) { start(job, body); });
-    check(cudaGetLastError());
   }
 
   // cuBLAS is column-major, so it is asked for the transpose: outᵀ = rightᵀ × leftᵀ.
@@ -143,12 +222,35 @@ class CudaGpu final : public Gpu {
   }
 
  private:
+  std::shared_ptr<std::byte> owning(void* memory, cudaError_t (*release)(void*)) const {
+    return {static_cast<std::byte*>(memory), [stream = stream_, release](std::byte* address) {
+              cudaStreamSynchronize(stream.get());
+              release(address);
+            }};
+  }
+
   template <class Job, class Body>
   void start(const Job& job, Body /*body*/) {
     const Grid grid = job.grid();
-    entry<Job, Body><<<dim3(grid.x, grid.y), Job::kThreads, 0, stream_.get()>>>(job);
+    const int64_t shared_bytes = grid.shared_floats * sizeof(float);
+    if (shared_bytes > shared_limit_) fail("a matrix is too wide for this GPU's shared memory");
+    if (shared_bytes > 48 << 10)
+      check(cudaFuncSetAttribute(entry<Job, Body>, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_limit_));
+    cudaLaunchAttribute overlap{.id = cudaLaunchAttributeProgrammaticStreamSerialization};
+    overlap.val.programmaticStreamSerializationAllowed = 1;
+    const cudaLaunchConfig_t config{.gridDim = dim3(grid.x, grid.y),
+                                    .blockDim = dim3(Job::kThreads),
+                                    .dynamicSmemBytes = static_cast<size_t>(shared_bytes),
+                                    .stream = stream_.get(),
+                                    .attrs = &overlap,
+                                    .numAttrs = overlaps_ ? 1U : 0U};
+    check(cudaLaunchKernelEx(&config, entry<Job, Body>, job));
   }
 
+  Capacity capacity_{attribute(cudaDevAttrMultiProcessorCount), attribute(cudaDevAttrL2CacheSize)};
+  int shared_limit_ = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin);
+  /// Recordings keep overlapping launches from CUDA 12.3 on.
+  bool overlaps_ = CUDART_VERSION >= 12030 && attribute(cudaDevAttrComputeCapabilityMajor) >= 9;
   Cublas cublas_;
   std::shared_ptr<CUstream_st> stream_;
   std::shared_ptr<cublasContext> handle_;
@@ -157,13 +259,12 @@ class CudaGpu final : public Gpu {
 }  // namespace
 
 std::unique_ptr<Gpu> open_gpu() {
-  int count = 0, major = 0;
+  int count = 0;
   if (const cudaError_t status = cudaGetDeviceCount(&count); status != cudaSuccess) {
     fail(std::string("there is no usable NVIDIA GPU (") + cudaGetErrorString(status) + ")",
          "Install or update the NVIDIA driver, or use --device cpu");
   }
-  check(cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, 0));
-  if (major < 8) fail("the GPU is older than compute capability 8.0");
+  if (attribute(cudaDevAttrComputeCapabilityMajor) < 8) fail("the GPU is older than compute capability 8.0");
   return std::make_unique<CudaGpu>();
 }
 

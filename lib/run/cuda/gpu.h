@@ -1,4 +1,4 @@
-// All that the backend asks of CUDA. Work is queued in order; only `download` waits for it.
+// All that the backend asks of CUDA. Work is queued in order; only `wait` and `download` wait for it.
 #pragma once
 
 #include <functional>
@@ -25,16 +25,27 @@ struct Gemm {
   bool add = false;
 };
 
+struct Capacity {
+  int32_t processors;
+  int64_t cache_bytes;
+};
+
+/// Kernels reach both.
+enum class Place : uint8_t { Device, Host };
+
 class Gpu {
  public:
   virtual ~Gpu() = default;
 
+  virtual Capacity capacity() const = 0;
+
   /// Aligned to 256 bytes. Releasing it waits for queued work. Throws if the memory is not there.
-  virtual std::shared_ptr<std::byte> allocate(size_t bytes) = 0;
+  virtual std::shared_ptr<std::byte> allocate(size_t bytes, Place place) = 0;
   /// `from` may be reused at once.
   virtual void upload(Bytes from, void* to) = 0;
   virtual void download(const void* from, MutableBytes to) = 0;
   virtual void copy(const void* from, void* to, size_t bytes) = 0;
+  virtual void wait() = 0;
 
   virtual void launch(const Kernel& kernel) = 0;
   virtual void multiply(const Gemm& gemm) = 0;

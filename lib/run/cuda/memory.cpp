@@ -3,7 +3,7 @@
 namespace lfm::cuda {
 
 void Memory::grow(Buffer& buffer, size_t bytes) {
-  Buffer larger{gpu_.allocate(bytes), bytes};
+  Buffer larger{buffer.place, gpu_.allocate(bytes, buffer.place), bytes};
   if (buffer.bytes > 0) gpu_.copy(buffer.data.get(), larger.data.get(), buffer.bytes);
   buffer = std::move(larger);
   ++generation_;
@@ -17,14 +17,31 @@ const float* Memory::of(const Vector& vector) {
 
 Weights Memory::stacked(size_t count, const std::function<const Matrix&(size_t)>& matrix) {
   const Matrix& first = matrix(0);
+  const auto [body_at, body_bytes, rest_bytes] = sixteen::split_of(first.type);
+  const int64_t row_blocks = first.columns / info(first.type).block_values, blocks = first.rows * row_blocks,
+                block_bytes = body_bytes + rest_bytes;
   Buffer& copy = copies_[first.data];
-  if (copy.bytes == 0) {
-    grow(copy, count * first.bytes());
-    for (size_t i = 0; i < count; ++i)
-      gpu_.upload({matrix(i).data, first.bytes()}, copy.data.get() + i * first.bytes());
+  const bool is_new = copy.bytes == 0;
+  uint8_t *bodies = reserve<uint8_t>(copy, count * first.bytes()), *rests = bodies + count * blocks * body_bytes;
+  constexpr int64_t kBlocksAtOnce = 1 << 18;
+  for (size_t i = 0; i < count && is_new; ++i) {
+    const Bytes stored{matrix(i).data, first.bytes()};
+    if (rest_bytes == 0) gpu_.upload(stored, bodies + i * stored.size());
+    for (int64_t done = 0; done < blocks && rest_bytes > 0; done += kBlocksAtOnce) {
+      const Bytes some = stored.subspan(done * block_bytes, std::min(kBlocksAtOnce, blocks - done) * block_bytes);
+      const int64_t at = i * blocks + done;
+      gpu_.launch(SplitBlocks{reinterpret_cast<const uint8_t*>(upload(unsplit_, some)),
+                              static_cast<int32_t>(some.size()), body_at, body_bytes, rest_bytes,
+                              bodies + at * body_bytes, rests + at * rest_bytes});
+    }
   }
-  return {first.type, static_cast<int32_t>(first.rows), static_cast<int32_t>(first.columns),
-          static_cast<int64_t>(first.row_bytes()), reserve<uint8_t>(copy, 0)};
+  return {first.type,
+          static_cast<int32_t>(first.rows),
+          static_cast<int32_t>(first.columns),
+          static_cast<int32_t>(row_blocks * body_bytes),
+          static_cast<int32_t>(row_blocks * rest_bytes),
+          bodies,
+          rests};
 }
 
 }  // namespace lfm::cuda

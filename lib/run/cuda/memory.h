@@ -13,6 +13,7 @@ namespace lfm::cuda {
 class Memory {
  public:
   struct Buffer {
+    Place place = Place::Device;
     std::shared_ptr<std::byte> data;
     size_t bytes = 0;
   };
@@ -24,6 +25,10 @@ class Memory {
   T* reserve(Buffer& buffer, size_t count) {
     if (count * sizeof(T) > buffer.bytes) grow(buffer, std::max(count * sizeof(T), buffer.bytes + buffer.bytes / 2));
     return reinterpret_cast<T*>(buffer.data.get());
+  }
+
+  Typed reserve(Buffer& buffer, Type type, size_t values) {
+    return {reserve<std::byte>(buffer, bytes_for(type, values)), type};
   }
 
   template <class T>
@@ -52,6 +57,7 @@ class Memory {
 
   Gpu& gpu_;
   std::unordered_map<const void*, Buffer> copies_;
+  Buffer unsplit_;
   int64_t generation_ = 0;
 };
 
