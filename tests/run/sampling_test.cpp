@@ -1,5 +1,6 @@
 // The parts of generation that need no model.
 #include <cmath>
+#include <set>
 
 #include "lib/run/drafter.h"
 #include "lib/run/reply.h"
@@ -31,6 +32,21 @@ TEST(Sampler, DrawsInProportion) {
   expect_shares({.temperature = 1, .top_p = 0.75}, {0, 4, 2, 3});
   expect_shares({.temperature = 1, .top_p = 0}, {0, 1, 0, 0});
   expect_shares({.temperature = 1, .min_p = 0.6}, {0, 4, 0, 3});
+}
+
+TEST(Sampler, FindsTheLikeliestAnywhereInALongRow) {
+  for (TokenId best = 0; best < 203; ++best) {
+    std::vector<float> logits(203);
+    for (size_t id = 0; id < logits.size(); ++id) logits[id] = std::sin(static_cast<float>(id));
+    const TokenId second = (best + 70) % 203;
+    logits[best] = 1.2F;
+    logits[second] = 1.1F;
+    EXPECT_EQ(argmax(logits), best);
+    Sampler sampler({.temperature = 5, .top_k = 2});
+    std::set<TokenId> drawn;
+    for (int i = 0; i < 40; ++i) drawn.insert(sampler.pick(logits, {}));
+    EXPECT_EQ(drawn, (std::set{best, second}));
+  }
 }
 
 TEST(Sampler, PenalizesEachSeenTokenOnce) {
