@@ -35,6 +35,7 @@ Weights Memory::stacked(size_t count, const std::function<const Matrix&(size_t)>
                               bodies + at * body_bytes, rests + at * rest_bytes});
     }
   }
+  if (is_new) gpu_.wait();  // A kernel may read its weights before the kernel ahead of it has ended.
   return {first.type,
           static_cast<int32_t>(first.rows),
           static_cast<int32_t>(first.columns),

@@ -1,7 +1,7 @@
 // What all kernels share. They reach CUDA only through a `Thread`, so that tests can run them on simulated threads:
 //   index, block_x, block_y      where the thread is
 //   shared                       the block's `Grid::shared_floats`
-//   await_inputs()               waits for earlier kernels; before it, a kernel may only prefetch
+//   await_inputs()               waits for earlier kernels; before it, a kernel may only prefetch, and read weights
 //   prefetch(address, bytes)     starts moving memory into the cache
 //   sync()                       waits for the whole block
 //   exchange(value, mask)        the value of the warp's lane `lane ^ mask`
