@@ -147,6 +147,12 @@ TEST_P(Cuda, RunsExpertsOfEachType) {
   }
 }
 
+TEST_P(Cuda, AddsUpMoreExpertsThanABlockHasWarps) {
+  Builder builder(Type::Q8_0, Type::Q8_0, 64);
+  builder.add_experts(34, 14);
+  EXPECT_LT(difference_from_cpu(backend(builder.program, Precision::Fast), {1}), 2e-2);
+}
+
 TEST_P(Cuda, GivesTheSameBitsInAnySmallBatch) {
   Builder builder(Type::Q4_K, Type::Q6_K, 128);
   builder.add_convolution();

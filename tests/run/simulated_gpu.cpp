@@ -3,6 +3,7 @@
 #include <boost/context/fiber.hpp>
 #include <boost/context/pooled_fixedsize_stack.hpp>
 #include <stdexcept>
+#include <utility>
 #include <vector>
 
 #include "lib/run/cuda/dispatch.h"
@@ -45,6 +46,7 @@ struct Thread {
   float* shared;
   Block& block;
   fiber& scheduler;
+  std::vector<std::pair<void*, Quad>> copies;
 
   void wait(Barrier& barrier, int count) const {
     const int round = barrier.round;
@@ -79,8 +81,14 @@ struct Thread {
     return bits;
   }
 
-  static void copy(void* to, const void* from, bool is_real) { (is_real ? Quad::at(from) : Quad{}).store(to); }
-  static void await_copies() {}
+  /// The bytes arrive as late as they may, and what was there is lost as early.
+  void copy(void* to, const void* from, bool is_real) {
+    copies.emplace_back(to, is_real ? Quad::at(from) : Quad{});
+    std::memset(to, 0xFF, sizeof(Quad));
+  }
+  void await_copies() {
+    for (const auto& [to, bytes] : std::exchange(copies, {})) bytes.store(to);
+  }
 
   // The layouts of the next two are those of the PTX manual.
   template <bool kTransposed>
@@ -185,11 +193,19 @@ class SimulatedGpu final : public cuda::Gpu {
           return std::move(scheduler);
         });
       }
-      while (!fibers.empty()) {
-        const int64_t before = block.events;
-        for (fiber& thread : fibers) thread = std::move(thread).resume();
-        if (block.events == before) throw std::logic_error("some threads never reach a barrier");
-        std::erase_if(fibers, [](const fiber& thread) { return !thread; });
+      // Each warp runs as far as it can before the next one starts, so a missing `sync` shows in one order or the
+      // other.
+      if (at % 2 == 1) std::ranges::reverse(fibers);
+      while (std::ranges::any_of(fibers, [](const fiber& thread) { return static_cast<bool>(thread); })) {
+        const int64_t at_start = block.events;
+        for (int first = 0; first < threads; first += kWarp) {
+          for (int64_t before = -1; std::exchange(before, block.events) != block.events;) {
+            for (fiber& thread : std::span(fibers).subspan(first, kWarp)) {
+              if (thread) thread = std::move(thread).resume();
+            }
+          }
+        }
+        if (block.events == at_start) throw std::logic_error("some threads never reach a barrier");
       }
     }
   }
