@@ -29,7 +29,10 @@ TINY_MODEL = Path(__file__).parents[1] / "data/tiny-lfm2"
 TOKENIZERS = """
 import sys
 from tokenizers import Tokenizer
-print(Tokenizer.from_file(sys.argv[1]).encode(sys.stdin.buffer.read().decode()).ids)
+tokenizer = Tokenizer.from_file(sys.argv[1])
+if hasattr(tokenizer, "compile"):  # From 1.0 on, which transformers 5.27 does not take.
+    tokenizer = tokenizer.compile()
+print(tokenizer.encode(sys.stdin.buffer.read().decode()).ids)
 """
 JOBS = ["start", "tokenize", "diff", "check", "edit", "compress", "safetensors", "tensors"]
 Command = Sequence[object]
