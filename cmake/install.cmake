@@ -8,6 +8,18 @@ add_custom_command(
   DEPENDS lfmtool)
 add_custom_target(manual ALL DEPENDS lfmtool.1 lfmtool.bash)
 
+# A compiler that is newer than the system has a C++ runtime that other machines lack, so the program takes it along.
+foreach(name libstdc++.so.6 libgcc_s.so.1)
+  execute_process(COMMAND ${CMAKE_CXX_COMPILER} -print-file-name=${name} OUTPUT_VARIABLE runtime
+                  OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+  file(REAL_PATH ${runtime} runtime)
+  if(EXISTS ${runtime} AND NOT runtime MATCHES "^(/usr)?/lib(64|/${CMAKE_LIBRARY_ARCHITECTURE})?/[^/]+$")
+    install(FILES ${runtime} RENAME ${name} DESTINATION ${CMAKE_INSTALL_LIBDIR}/lfmtool COMPONENT program)
+    cmake_path(RELATIVE_PATH CMAKE_INSTALL_FULL_LIBDIR BASE_DIRECTORY ${CMAKE_INSTALL_FULL_BINDIR} OUTPUT_VARIABLE way)
+    set_target_properties(lfmtool PROPERTIES INSTALL_RPATH $ORIGIN/${way}/lfmtool)
+  endif()
+endforeach()
+
 install(TARGETS lfmtool COMPONENT program)
 install(FILES ${PROJECT_BINARY_DIR}/lfmtool.1 DESTINATION ${CMAKE_INSTALL_MANDIR}/man1 COMPONENT program)
 install(FILES ${PROJECT_BINARY_DIR}/lfmtool.bash RENAME lfmtool
@@ -19,7 +31,7 @@ get_property(libraries GLOBAL PROPERTY LFM_LIBRARIES)
 add_library(lfm INTERFACE)
 set_target_properties(lfm PROPERTIES EXPORT_NAME lfmtool)
 target_link_libraries(lfm INTERFACE ${libraries})
-target_compile_features(lfm INTERFACE cxx_std_20)
+target_compile_features(lfm INTERFACE cxx_std_23)
 target_include_directories(lfm INTERFACE $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}/lfmtool>)
 
 set(package ${CMAKE_INSTALL_LIBDIR}/cmake/lfmtool)

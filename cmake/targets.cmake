@@ -4,9 +4,6 @@ function(lfm_configure target)
   # Without contraction, float results are the same on every instruction set unless the code asks for a fused operation.
   target_compile_options(${target} PRIVATE -Wall -Wextra -Wshadow -Wno-missing-field-initializers -ffp-contract=off
                                            $<$<BOOL:${LFMTOOL_WERROR}>:-Werror>)
-  if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 13)
-    target_compile_options(${target} PRIVATE -Wno-restrict) # GCC 12 misreads std::string concatenation (bug 105329).
-  endif()
 endfunction()
 
 # lfm_library(NAME PUBLIC ... PRIVATE ...): the library lfm_NAME, from every source under the current folder.
@@ -21,7 +18,6 @@ endfunction()
 # For a library with Highway kernels.
 function(lfm_use_highway target)
   target_link_libraries(${target} PRIVATE PkgConfig::highway)
-  target_compile_options(${target} PRIVATE -fno-tree-vectorize) # See quant/targets.h.
   if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
     # The portable kernels then use real 128-bit vectors. Emulated ones are slow and take many minutes to compile.
     target_compile_options(${target} PRIVATE -mssse3)

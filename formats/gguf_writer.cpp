@@ -23,8 +23,10 @@ struct Writer {
     for (const auto& value : values) (*this)(static_cast<const T&>(value));
   }
   template <class T>
-  requires std::is_arithmetic_v<T>
-  void operator()(T value) const { out.append(reinterpret_cast<const char*>(&value), sizeof value); }
+    requires std::is_arithmetic_v<T>
+  void operator()(T value) const {
+    out.append(reinterpret_cast<const char*>(&value), sizeof value);
+  }
 };
 
 }  // namespace

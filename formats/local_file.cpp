@@ -18,7 +18,7 @@ class LocalFile final : public ByteSource {
   // Without O_NONBLOCK, opening a named pipe would wait for a writer.
   LocalFile(const std::filesystem::path& path, std::string name)
       : name_(std::move(name)), file_(::open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK)) {
-    struct stat status {};
+    struct stat status{};
     if (!file_ || fstat(file_.get(), &status) != 0) throw system_error(name_, "cannot open the file");
     if (!S_ISREG(status.st_mode)) throw Error(name_, "this is not a regular file", "Check the path");
     size_ = status.st_size;

@@ -168,7 +168,7 @@ class Pickle::Machine {
     const std::vector<const Value*> items = pop_items(count);
     Value& container = top();
     pickle_.expect(container, kind);
-    container.items.insert(container.items.end(), items.begin(), items.end());
+    container.items.append_range(items);
   }
 
   void remember(uint64_t key) { memo_[key] = &top(); }

@@ -143,7 +143,7 @@ std::vector<std::string> read_shard_index(const ByteSource& index) {
     throw Error(index.name(), fmt::format("the shard index is malformed ({})", fault_of(error)), kDownloadAgain);
   }
   for (const std::string& file : files) {
-    if (file.starts_with('/') || file.find("..") != std::string::npos || file.find("://") != std::string::npos) {
+    if (file.starts_with('/') || file.contains("..") || file.contains("://")) {
       throw Error(index.name(), "the shard name " + file + " points outside the folder",
                   "Do not trust this checkpoint");
     }

@@ -127,7 +127,8 @@ struct Alternate {
 };
 
 template <Type kType>
-requires(kType == Type::Q4_K || kType == Type::Q5_K) struct Unit<kType> : Quarter {
+  requires(kType == Type::Q4_K || kType == Type::Q5_K)
+struct Unit<kType> : Quarter {
   static constexpr bool kAffine = true, kFive = kType == Type::Q5_K;
   static constexpr int kZero = 0;
 
@@ -248,7 +249,8 @@ struct Unit<Type::Q6_K> : Alternate {
 };
 
 template <Type kType>
-requires(is_plain_float(kType)) struct Unit<kType> {
+  requires(is_plain_float(kType))
+struct Unit<kType> {
   static constexpr int kPieces = 1, kBytes = kType == Type::F32 ? 4 : 2;
   using Body = Packet<uint32_t, 4 * kBytes>;
 

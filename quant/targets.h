@@ -8,8 +8,6 @@
 // NOLINTNEXTLINE(bugprone-macro-parentheses)
 #define HWY_DISABLED_TARGETS (~(HWY_AVX3_DL | HWY_AVX2 | HWY_SSSE3 | HWY_NEON | HWY_EMU128 | HWY_SCALAR))
 #define HWY_WANT_AVX3_DL
-// Highway shuns its portable vectors under GCC 12.2, whose vectorizer miscompiles them. We turn that pass off instead.
-#define HWY_BROKEN_EMU128 0
 
 namespace lfm {
 

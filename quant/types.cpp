@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cctype>
+#include <utility>
 
 namespace lfm {
 namespace {
@@ -71,7 +72,7 @@ static_assert(in_enum_order());
 
 std::span<const TypeInfo> all_types() { return kTypes; }
 
-const TypeInfo& info(Type type) { return kTypes[static_cast<size_t>(type)]; }
+const TypeInfo& info(Type type) { return kTypes[std::to_underlying(type)]; }
 
 std::optional<Type> type_named(std::string_view name) {
   for (const TypeInfo& entry : kTypes) {

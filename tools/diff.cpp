@@ -44,7 +44,7 @@ std::vector<LedgerRow> side_by_side(const Checkpoint& first, const Checkpoint& s
                   b.active_without_head.value});
   rows.push_back({"weight_bytes_per_token", "bytes read per token", a.weight_bytes_per_token.value,
                   b.weight_bytes_per_token.value});
-  const auto cache = [](const Ledger& ledger, int64_t CacheLedger::*field) {
+  const auto cache = [](const Ledger& ledger, int64_t CacheLedger::* field) {
     const std::optional<CacheLedger> found = cache_ledger(ledger, {.context = ledger.usual_context()});
     return found ? std::optional((*found).*field) : std::nullopt;
   };

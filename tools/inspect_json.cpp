@@ -53,7 +53,7 @@ void add_cache(Figures& out, const Inspection& inspection) {
   const std::optional<CacheLedger>& cache = inspection.cache;
   const std::string& reason = inspection.ledger.cache_unknown;
   out.report["cache"] = {{"context", options.context}, {"batch", options.batch}, {"kv_type", name_of(options.kv_type)}};
-  const auto add = [&](const std::string& key, int64_t CacheLedger::*field) {
+  const auto add = [&](const std::string& key, int64_t CacheLedger::* field) {
     out.add("cache." + key, kReasoned, cache ? Json((*cache).*field) : Json(), reason);
   };
   add("bytes_per_token", &CacheLedger::bytes_per_token);

@@ -64,7 +64,7 @@ void add_role_rows(Rows& rows, const Ledger& ledger, Part part) {
         {"  " + role.name, count_text(role.parameters), bits_text(bits_per_weight(role.bytes, role.parameters))});
   }
   if (std::ranges::all_of(roles, [&](const auto& row) { return row[2] == roles.front()[2]; })) return;
-  rows.insert(rows.end(), roles.begin(), roles.end());
+  rows.append_range(roles);
 }
 
 void print_parts(const Inspection& inspection) {
@@ -118,14 +118,14 @@ void print_strip(const char* label, const std::vector<std::string>& kinds) {
       const std::string choices = kind.substr(0, 1) + "123456789*";
       taken += letters[kind] = choices[std::min(choices.find_first_not_of(taken), choices.size() - 1)];
     }
-    if (!kind.empty() && strip.find(letters[kind]) == std::string::npos) {
+    if (!kind.empty() && !strip.contains(letters[kind])) {
       legend.push_back(fmt::format("{}: {} {}", letters[kind], std::ranges::count(kinds, kind), kind));
     }
     strip += letters[kind];
   }
   if (legend.empty()) return;
   const std::string meaning = fmt::format("{}", fmt::join(legend, ", "));
-  if (legend.size() == 1 && strip.find('.') == std::string::npos)
+  if (legend.size() == 1 && !strip.contains('.'))
     return print_wrapped(fmt::format("  {:6}{}", label, meaning.substr(3)));
   constexpr size_t kWidth = kColumns - 8;
   for (size_t at = 0; at < strip.size(); at += kWidth)

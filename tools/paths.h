@@ -20,7 +20,7 @@ inline void require_file_or_nothing(const std::filesystem::path& path) {
 /// Whether `path` names a later part of a split GGUF whose first part is among `paths`.
 inline bool is_later_part_among(const std::string& path, std::span<const std::string> paths) {
   const std::optional<SplitName> name = SplitName::parse(path);
-  return name && name->part > 1 && std::ranges::count(paths, SplitName{name->prefix, 1, name->count}.path()) > 0;
+  return name && name->part > 1 && std::ranges::contains(paths, SplitName{name->prefix, 1, name->count}.path());
 }
 
 }  // namespace lfm::cli

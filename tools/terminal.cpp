@@ -154,7 +154,7 @@ std::string read_turn() {
 
 InterruptGuard::InterruptGuard() {
   g_interrupted = false;
-  struct sigaction action {};
+  struct sigaction action{};
   action.sa_handler = [](int) { g_interrupted = true; };
   action.sa_flags = SA_RESETHAND | SA_RESTART;
   sigaction(SIGINT, &action, nullptr);

@@ -24,7 +24,7 @@ void replace_with(OutputFile& file, std::string_view content) {
 }
 
 bool is_projector(const Location& location) {
-  if (location.file.find("mmproj") == std::string::npos) return false;
+  if (!location.file.contains("mmproj")) return false;
   Findings found_again;
   return !projector_type(open_checkpoint(location, found_again).metadata).empty();
 }
@@ -84,7 +84,7 @@ class Verify final : public Command {
     }
     if (page) replace_with(*page, verification_html(results));
     if (passed) return Outcome::Done;
-    if (std::ranges::count(results, Verdict::Broken, &Verification::verdict) > 0) return Outcome::Failed;
+    if (std::ranges::contains(results, Verdict::Broken, &Verification::verdict)) return Outcome::Failed;
     const Verification& unproven = *std::ranges::find(results, false, &Verification::passed);
     if (!unproven.writes_text) {
       throw Error(unproven.where, "the model does not write text, so only its source's tensors can vouch for it",

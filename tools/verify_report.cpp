@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <utility>
 
 #include "tools/html.h"
 #include "tools/json_values.h"
@@ -19,7 +20,7 @@ const char* name_of(Status status) {
 
 const char* name_of(Verdict verdict) {
   constexpr const char* kNames[] = {"broken", "inconclusive", "not run", "works", "lossy as expected", "faithful"};
-  return kNames[static_cast<int>(verdict)];
+  return kNames[std::to_underlying(verdict)];
 }
 
 std::string conclusion(const Verification& result) {
@@ -142,7 +143,7 @@ for (const file of data) {
 }  // namespace
 
 Json verification_json(const Verification& result) {
-  const auto figure = [&](double Divergence::*field) {
+  const auto figure = [&](double Divergence::* field) {
     return result.divergence ? Json(*result.divergence.*field) : Json();
   };
   Json report = {{"file", result.where},

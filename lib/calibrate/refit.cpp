@@ -199,9 +199,8 @@ Activities refit(const Model& source, const Model& rescaled, const Windows& wind
   States states = embed_windows(source, windows, compute.pool);
   std::vector<Fitter> fitters;
   for (size_t i = 0; i < outputs.size(); ++i)
-    fitters
-        .emplace_back(
-            outputs[i], [&deliver, i](const Weight& weight) { deliver(i, weight); }, compute, tick)
+    fitters.emplace_back(
+               outputs[i], [&deliver, i](const Weight& weight) { deliver(i, weight); }, compute, tick)
         .start(source, states);
 
   Activities activities;

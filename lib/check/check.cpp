@@ -50,7 +50,7 @@ void repair_sizes(const Checkpoint& checkpoint, const Family& family, std::vecto
     if (found.empty() || std::ranges::min(found) != std::ranges::max(found)) continue;
     const std::string key = fmt::format("{}.{}", family.gguf_architecture, size.key);
     const std::optional<std::vector<int64_t>> stated = checkpoint.metadata.integers(key);
-    if (stated && std::ranges::count(*stated, found.front()) == 0)
+    if (stated && !std::ranges::contains(*stated, found.front()))
       repairs.push_back({key, static_cast<uint32_t>(found.front())});
   }
 }
@@ -128,8 +128,7 @@ void run_checks(Checked& checked, const CheckOptions& options) {
 
 Findings Checked::findings() const {
   Findings merged;
-  for (const Section* section : sections())
-    merged.all.insert(merged.all.end(), section->findings.all.begin(), section->findings.all.end());
+  for (const Section* section : sections()) merged.all.append_range(section->findings.all);
   return merged;
 }
 
@@ -152,7 +151,7 @@ Findings require_convertible(const Checked& checked) {
   checked.files.findings.throw_first_error();
   if (!checked.model) {
     // What stands in the way of an encoder or a draft is not that it is one.
-    if (std::ranges::count(checked.config.findings.all, kNotAChatModel, &Finding::id) == 0)
+    if (!std::ranges::contains(checked.config.findings.all, kNotAChatModel, &Finding::id))
       checked.config.findings.throw_first_error();
     describe_model(checked.checkpoint);  // Throws, naming the families that are known.
   }

@@ -69,8 +69,8 @@ void check_special_types(Checked& checked, const Vocabulary& vocabulary) {
   for (TokenId id = 0; id < std::ssize(vocabulary.tokens); ++id) {
     if (is_added(vocabulary.types[id])) continue;
     const std::string& token = vocabulary.tokens[id];
-    const bool is_named = std::ranges::count(named, id) > 0;
-    if (looks_special(token) && (is_named || vocabulary.chat_template.find(token) != std::string::npos)) {
+    const bool is_named = std::ranges::contains(named, id);
+    if (looks_special(token) && (is_named || vocabulary.chat_template.contains(token))) {
       checked.vocabulary.findings.add(
           "special-token-type", Severity::Error, vocabulary.where,
           fmt::format("{} is not marked as a special token, so prompts get it in pieces", show(vocabulary, id)),
@@ -92,7 +92,7 @@ void check_special_types(Checked& checked, const Vocabulary& vocabulary) {
 void check_special_ids(Checked& checked, const Vocabulary& vocabulary) {
   Findings& findings = checked.vocabulary.findings;
   for (const std::string& note : vocabulary.notes) {
-    const bool about_template = note.find("chat templates") != std::string::npos;
+    const bool about_template = note.contains("chat templates");
     (about_template ? checked.chat.findings : findings)
         .add(about_template ? "conflicting-templates" : "tokenizer-settings", Severity::Warning, vocabulary.where, note,
              about_template ? "Delete the stale one" : "Correct the setting that is wrong");
@@ -112,8 +112,7 @@ void check_special_ids(Checked& checked, const Vocabulary& vocabulary) {
 }
 
 void check_round_trip(Checked& checked, const Tokenizer& tokenizer) {
-  const std::string text =
-      "Plain words, 12345,  naïve café\n\tПривет 你好，世界 こんにちは 안녕 مرحبا 🙂🚀";
+  const std::string text = "Plain words, 12345,  naïve café\n\tПривет 你好，世界 こんにちは 안녕 مرحبا 🙂🚀";
   const std::string back = tokenizer.decode(tokenizer.encode_plain(text));
   if (back == text) return;
   checked.vocabulary.findings.add("round-trip", Severity::Error, tokenizer.vocabulary().where,
@@ -134,8 +133,8 @@ void report_no_template(Checked& checked, const Vocabulary& vocabulary) {
   const std::string name =
       lowercase(checked.checkpoint.location.name + checked.checkpoint.metadata.string("general.name").value_or(""));
   const std::string eos = vocabulary.eos ? vocabulary.tokens[*vocabulary.eos] : "";
-  const bool chats = name.find("base") == std::string::npos &&
-                     (name.find("instruct") != std::string::npos || eos == "<|im_end|>" || eos == "<|eot_id|>");
+  const bool chats =
+      !name.contains("base") && (name.contains("instruct") || eos == "<|im_end|>" || eos == "<|eot_id|>");
   checked.chat.findings.add(
       "no-template", chats ? Severity::Warning : Severity::Note, vocabulary.where,
       chats ? "there is no chat template, although the name or the EOS token is that of a chat model"
@@ -182,7 +181,7 @@ void check_bos_count(Checked& checked, const Tokenizer& tokenizer, const std::st
     findings.add("bos-count", Severity::Warning, vocabulary.where,
                  "a chat prompt gets no BOS token from the template, although plain text gets one",
                  "Start the template with {{ bos_token }} if the model was trained with it");
-  } else if (count == 1 && !vocabulary.add_bos && vocabulary.chat_template.find("bos_token") != std::string::npos) {
+  } else if (count == 1 && !vocabulary.add_bos && vocabulary.chat_template.contains("bos_token")) {
     findings.add("bos-count", Severity::Note, vocabulary.where,
                  "a chat prompt gets one BOS token, from the template, and plain text gets none",
                  "Write BOS yourself in a raw prompt");
@@ -201,9 +200,9 @@ void check_vocabulary(Checked& checked, bool portability) {
   try {
     checked.tokenizer.emplace(load_vocabulary(checked.checkpoint));
   } catch (const Error& error) {
-    if (error.cause().find("not supported") == std::string::npos) throw;
+    if (!error.cause().contains("not supported")) throw;
     checked.vocabulary.skipped = error.cause();
-    if (error.cause().find("pre-tokenizer") != std::string::npos)
+    if (error.cause().contains("pre-tokenizer"))
       checked.vocabulary.findings.add("unknown-split", Severity::Warning, error.where(), error.cause(), error.fix());
     return;
   }
@@ -239,7 +238,7 @@ void check_chat(Checked& checked) {
   const std::vector<ChatMessage> chat = {{"user", "Which city?"}};
   std::string prompt;
   if (!findings.attempt("template-fails", [&] { prompt = render_chat(vocabulary, chat); })) return;
-  if (prompt.find(chat.front().content) == std::string::npos) {
+  if (!prompt.contains(chat.front().content)) {
     return findings.add("template-drops-text", Severity::Error, vocabulary.where,
                         "the chat template leaves out the user's message", "Restore the original one");
   }

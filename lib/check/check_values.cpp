@@ -39,7 +39,7 @@ void check_checksums(Checked& checked, const CheckOptions& options) {
     if (options.progress) options.progress("checksums", ++done, each.size());
   });
   std::vector<Finding>& all = checked.checksums.findings.all;
-  for (const Findings& findings : each) all.insert(all.end(), findings.all.begin(), findings.all.end());
+  for (const Findings& findings : each) all.append_range(findings.all);
 }
 
 void check_values(Checked& checked, const CheckOptions& options) {

@@ -53,7 +53,7 @@ TensorMap by_stored_name(const Checkpoint& checkpoint) {
 TensorMap by_role(const Model& model, const Model& naming, bool tiled) {
   TensorMap tensors;
   for (const Weight& weight : with_tiled_heads(with_pairs(model, false), tiled).weights) {
-    const bool named = std::ranges::count(naming.family->tensors, weight.role, &TensorName::role) > 0;
+    const bool named = std::ranges::contains(naming.family->tensors, weight.role, &TensorName::role);
     std::string name = (named ? naming : model).family->checkpoint_name(weight.role, weight.layer);
     if (is_expert(weight.role)) name.replace(name.rfind(".0."), 3, ".*.");
     Tensor& tensor = tensors[name] = weight.tensor;
@@ -277,7 +277,7 @@ void diff_tokenizers(const Checkpoint& a, const Checkpoint& b, Difference& out) 
   } else {
     for (const auto& part : after) before.try_emplace(part.first);
     for (const auto& [name, content] : before) {
-      if (name.find("chat_template") != std::string::npos) {
+      if (name.contains("chat_template")) {
         diff_template(name, content, after[name], out);
       } else if (content != after[name]) {
         out.tokenizer.push_back(name + " differs");

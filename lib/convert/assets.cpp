@@ -176,7 +176,7 @@ void update_config(std::string& text, const Plan& plan) {
 
 }  // namespace
 
-bool is_asset_name(const std::string& name) { return std::ranges::count(kAssetNames, name) > 0; }
+bool is_asset_name(const std::string& name) { return std::ranges::contains(kAssetNames, name); }
 
 StringMap assets_for(const Checkpoint& source, const Plan& plan) {
   StringMap assets;
@@ -231,7 +231,7 @@ GgufMetadata projector_metadata_for(const Checkpoint& source, const Plan& plan, 
     if (const GgufValue* value = source.metadata.find(key)) metadata.set(key, *value);
   }
   metadata.set("general.quantization_version", uint32_t{2});
-  if (std::ranges::count(preset_names(), lowercase(name_of(type))) > 0)
+  if (std::ranges::contains(preset_names(), lowercase(name_of(type))))
     metadata.set("general.file_type", preset(name_of(type)).file_type.value());
   return metadata;
 }

@@ -125,7 +125,7 @@ std::vector<CalibratedOutput> calibrate(const Checkpoint& source, Model model,
   const Survey found = survey(model, windows, {measures, imatrix}, compute, progress);
   report.survey_seconds = seconds_since(std::exchange(started, std::chrono::steady_clock::now()));
   // A GGUF cannot state the experts' scale, and folding it in afterwards would round them twice.
-  const bool has_gguf = std::ranges::count(targets, Container::Gguf, &CalibrationTarget::container) > 0;
+  const bool has_gguf = std::ranges::contains(targets, Container::Gguf, &CalibrationTarget::container);
   const Model rescaled = with_calibration(has_gguf ? with_routed_scale_folded(model) : model, found.calibration);
 
   std::vector<CalibratedOutput> outputs;

@@ -58,8 +58,8 @@ fs::path output_path(const ConvertOptions& options, const Recipe& recipe) {
 
 /// The new folder is made beside the old one, and cannot be renamed onto another file system.
 void require_no_mount_point(const fs::path& folder) {
-  struct stat own {};
-  struct stat parent {};
+  struct stat own{};
+  struct stat parent{};
   if (stat(folder.c_str(), &own) == 0 && stat((folder / "..").c_str(), &parent) == 0 && own.st_dev != parent.st_dev)
     throw Error(folder, "a mount point cannot be replaced by the output", "Name a new folder inside it");
 }
@@ -111,7 +111,7 @@ void check_free_space(std::span<const Artifact> artifacts, int copies) {
   if (error) throw system_error(folder, "cannot write into the folder", error.value());
   uint64_t needed = 0;
   for (const Artifact& artifact : artifacts) {
-    struct stat partial {};
+    struct stat partial{};
     stat(Sink::partial_weights(artifact).c_str(), &partial);
     needed += copies * artifact.bytes() - std::min<uint64_t>(artifact.bytes(), partial.st_blocks * 512);
   }

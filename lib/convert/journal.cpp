@@ -10,7 +10,7 @@ namespace {
 
 /// Tells a partial file from a later one of the same name. Zero if there is none.
 uint64_t inode_of(const Artifact& artifact) {
-  struct stat status {};
+  struct stat status{};
   return stat(Sink::partial_weights(artifact).c_str(), &status) == 0 ? status.st_ino : 0;
 }
 

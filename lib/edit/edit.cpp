@@ -78,7 +78,7 @@ void require_no_new_damage(const Checked& before, const Checked& after) {
                                      : section.skipped);
   };
   const auto has = [](const Section& section, std::string_view id) {
-    return std::ranges::count(section.findings.all, id, &Finding::id) > 0;
+    return std::ranges::contains(section.findings.all, id, &Finding::id);
   };
   if (before.model && !after.model) refuse_for(after.config);
   // llama.cpp knows many more pre-tokenizers than we do, so an unknown one stays a warning.

@@ -271,7 +271,7 @@ Refusal explain_refusal(const std::string& name, const Response& response, bool 
     return {name, "the Hub does not accept the token", "Make a new token, then " + sign_in};
   }
   if (code == "RepoNotFound" || status == 401 || status == 404) {
-    if (code.empty() && name.find('@') != std::string::npos) {  // Mirrors give no code.
+    if (code.empty() && name.contains('@')) {  // Mirrors give no code.
       return {name, "the Hub has no such repository or revision", "Check the name, and the branch, tag or commit"};
     }
     // The Hub answers alike for both, so as not to reveal which private repositories exist.
@@ -286,7 +286,7 @@ Refusal explain_refusal(const std::string& name, const Response& response, bool 
     return {name, "the repository has been disabled", "Use another copy of the model"};
   }
   if (const std::string id = response.header("x-request-id"); !id.empty()) message += " (request " + id + ")";
-  if (!token.empty() && message.find(token) != std::string::npos) message.clear();
+  if (!token.empty() && message.contains(token)) message.clear();
   return {name,
           fmt::format("the Hub refuses the request with HTTP {}{}{}", status, message.empty() ? "" : ": ", message),
           status == 403 ? "Use a token that may read this repository" : "Check the name and HF_ENDPOINT"};

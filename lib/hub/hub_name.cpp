@@ -31,7 +31,7 @@ bool is_identifier(std::string_view word) {
   const auto inner = [](unsigned char c) { return std::isalnum(c) != 0 || c == '_' || c == '-' || c == '.'; };
   const auto edge = [](char c) { return c != '-' && c != '.'; };
   return !word.empty() && word.size() <= 96 && std::ranges::all_of(word, inner) && edge(word.front()) &&
-         edge(word.back()) && word.find("--") == std::string_view::npos && word.find("..") == std::string_view::npos;
+         edge(word.back()) && !word.contains("--") && !word.contains("..");
 }
 
 std::optional<HubName> checked(std::string_view owner, std::string_view repo, HubName name) {
@@ -84,7 +84,7 @@ std::optional<HubName> parse_hub_page(std::string_view path) {
 }
 
 bool is_inner_path(std::string_view path) {
-  if (path.empty() || path.find('\0') != std::string_view::npos) return false;
+  if (path.empty() || path.contains('\0')) return false;
   while (!path.empty()) {
     const std::string_view segment = take_segment(path);
     if (segment.empty() || segment == "." || segment == "..") return false;

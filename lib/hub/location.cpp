@@ -44,7 +44,7 @@ std::optional<Location> locate_local(const std::string& source) {
   if (error == std::errc::permission_denied) throw system_error(source, "cannot open it", error.value());
   if (const size_t colon = source.rfind(':'); colon != std::string::npos && colon + 1 < source.size()) {
     const std::string folder = source.substr(0, colon), selector = source.substr(colon + 1);
-    if (selector.find('/') != std::string::npos || !fs::is_directory(folder, error)) return std::nullopt;
+    if (selector.contains('/') || !fs::is_directory(folder, error)) return std::nullopt;
     std::optional<Location> location = locate_local(folder);
     if (location) location->selector = selector;
     return location;
@@ -91,7 +91,7 @@ Location locate_elsewhere(const std::string& source, const HubSettings& settings
   if (source.starts_with("hf.co/") || source.starts_with("huggingface.co/")) {
     return locate_url("https://" + source, settings);
   }
-  if (source.find("://") != std::string::npos) return locate_url(source, settings);
+  if (source.contains("://")) return locate_url(source, settings);
 
   const std::optional<HubName> name = parse_hub_name(source);
   if (!name) {

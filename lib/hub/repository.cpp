@@ -144,7 +144,7 @@ Location locate_repository(const HubName& name, const HubSettings& settings) {
   Location location{.selector = name.selector, .name = name.repo, .remote = client != nullptr};
   if (client) location.transfer = [client] { return client->transfer(); };
   std::string folder = name.path.empty() ? "" : name.path + "/";
-  if (std::ranges::count(snapshot->files, name.path, &FileEntry::path) > 0) {
+  if (std::ranges::contains(snapshot->files, name.path, &FileEntry::path)) {
     folder = name.path.substr(0, name.path.rfind('/') + 1);
     location.file = name.path.substr(folder.size());
   }

@@ -75,7 +75,7 @@ class JpegReader {
     errors_.emit_message = [](j_common_ptr info, int /*level*/) {
       // After these the library makes pixels up. Its other warnings are about harmless oddities.
       constexpr int kLosses[] = {JWRN_JPEG_EOF, JWRN_HIT_MARKER, JWRN_HUFF_BAD_CODE, JWRN_MUST_RESYNC};
-      if (std::ranges::count(kLosses, info->err->msg_code) > 0) fail(info);
+      if (std::ranges::contains(kLosses, info->err->msg_code)) fail(info);
     };
     monitor_.progress_monitor = [](j_common_ptr info) {
       if (reinterpret_cast<j_decompress_ptr>(info)->input_scan_number > limits::kJpegScans)

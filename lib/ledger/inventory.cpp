@@ -203,8 +203,7 @@ void settle_mixer(std::vector<Item>& items, std::span<const size_t> layer) {
   for (const size_t i : layer) {
     Part& part = items[i].part;
     if (recurrent && part == Part::Attention) part = Part::Recurrent;
-    if (!recurrent && part == Part::Recurrent && items[i].job == Job::Output &&
-        items[i].module.find("mixer") != std::string::npos) {
+    if (!recurrent && part == Part::Recurrent && items[i].job == Job::Output && items[i].module.contains("mixer")) {
       part = Part::Attention;
     }
   }
@@ -221,8 +220,8 @@ void settle_head(Inventory& inventory, const Hints& hints) {
     tied = true;  // transformers' default for them.
   }
   if (embedding == items.end()) {
-    const bool is_draft = std::ranges::any_of(
-        items, [](const Item& item) { return item.tensor.name.find("markov_w1") != std::string::npos; });
+    const bool is_draft =
+        std::ranges::any_of(items, [](const Item& item) { return item.tensor.name.contains("markov_w1"); });
     if (inventory.incomplete.empty())
       inventory.incomplete = is_draft ? "this is a draft, which works with its target's embedding and head"
                                       : "no token embedding was recognised";

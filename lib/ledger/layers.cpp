@@ -77,7 +77,7 @@ class LayerReader {
     for (const Item* item : items_) {
       constexpr std::array kPlain = {Job::Query,  Job::Key,       Job::Value, Job::Qkv,
                                      Job::Latent, Job::Stateless, Job::Output};
-      if (item->part == Part::Attention && std::ranges::count(kPlain, item->job) == 0) {
+      if (item->part == Part::Attention && !std::ranges::contains(kPlain, item->job)) {
         no_cache("has an attention with the unfamiliar " + item->tensor.name);
         return append(entry_.mixer, "unknown");
       }
@@ -195,7 +195,7 @@ class LayerReader {
     entry_.experts = declared;
     for (const Item* item : items_) {
       if (item->part != Part::RoutedExperts) continue;
-      if (item->module.find('*') != std::string::npos)
+      if (item->module.contains('*'))
         entry_.experts = item->copies;
       else if (item->tensor.shape.size() > 2)
         entry_.experts = item->tensor.shape.front();

@@ -77,9 +77,8 @@ void enter(Ledger& ledger, const Item& item) {
 
 std::string why_no_cache(const Ledger& ledger, const Hints& hints) {
   const std::string architecture = hints.text({"architectures"}, 0).value_or("");
-  if (!hints.flag({"attention.causal"}).value_or(true) || ledger.family.find("bert") != std::string::npos ||
-      hints.gives_embeddings() || architecture.ends_with("MaskedLM") ||
-      architecture.find("Bidirectional") != std::string::npos) {
+  if (!hints.flag({"attention.causal"}).value_or(true) || ledger.family.contains("bert") || hints.gives_embeddings() ||
+      architecture.ends_with("MaskedLM") || architecture.contains("Bidirectional")) {
     return "an encoder keeps no cache";
   }
   if (!ledger.inventory.incomplete.empty()) return ledger.inventory.incomplete;

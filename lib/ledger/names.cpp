@@ -45,7 +45,7 @@ std::vector<std::string_view> split(std::string_view text, char separator) {
   return words;
 }
 
-bool is_one_of(std::string_view word, Words words) { return std::ranges::find(words, word) != words.end(); }
+bool is_one_of(std::string_view word, Words words) { return std::ranges::contains(words, word); }
 
 bool mentions(Segments segments, Words fragments) {
   return std::ranges::any_of(segments, [&](std::string_view segment) {

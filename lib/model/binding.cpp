@@ -165,7 +165,7 @@ class Binder {
     }
     // An unknown tensor beside the head may be its bias or its packed form.
     if (is_wrapped_ && nesting_.prefix != kPlainPrefix)
-      return !name.starts_with(nesting_.prefix) && name.find("lm_head") == std::string::npos;
+      return !name.starts_with(nesting_.prefix) && !name.contains("lm_head");
     return std::ranges::any_of(model_.family->spare_prefixes,
                                [&](std::string_view prefix) { return name.starts_with(prefix); });
   }
@@ -299,7 +299,7 @@ class Binder {
 }  // namespace
 
 bool is_beside_language_model(std::string_view name) {
-  return !name.starts_with(kNestings[0].prefix) && name.find("lm_head") == std::string::npos;
+  return !name.starts_with(kNestings[0].prefix) && !name.contains("lm_head");
 }
 
 std::string wrapped_name(std::string name) {

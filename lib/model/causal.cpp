@@ -49,11 +49,10 @@ std::optional<Evidence> search_config(const Checkpoint& checkpoint) {
       {"Draft", kDraft},           {"DSpark", kDraft},        {"Eagle", kDraft},
       {"Bidirectional", kEncoder}, {"ForMaskedLM", kEncoder}, {"D1Model", {"a model that scores options"}}};
   for (const auto& [mark, kind] : kMarks) {
-    if (all_classes.find(mark) != std::string::npos) return {{fmt::format("the config names a {} class", mark), kind}};
+    if (all_classes.contains(mark)) return {{fmt::format("the config names a {} class", mark), kind}};
   }
   // Many causal models offer a classifier in `auto_map`.
-  if (classes.find("Classification") != std::string::npos)
-    return {{"the config names a Classification class", {"a classifier"}}};
+  if (classes.contains("Classification")) return {{"the config names a Classification class", {"a classifier"}}};
   if (config.value("is_causal", Json()) == false) return {{"is_causal is false", kEncoder}};
   if (config.value("use_bidirectional_attention", Json()) == true)
     return {{"use_bidirectional_attention is true", kEncoder}};
@@ -67,7 +66,7 @@ std::optional<Evidence> search(const Checkpoint& checkpoint) {
   if (auto found = checkpoint.container == Container::Gguf ? search_metadata(checkpoint) : search_config(checkpoint))
     return found;
   for (const Tensor& tensor : checkpoint.tensors) {
-    if (tensor.name.starts_with("dense_2.") || tensor.name.find("_Dense.") != std::string::npos)
+    if (tensor.name.starts_with("dense_2.") || tensor.name.contains("_Dense."))
       return {{tensor.name + " projects the last layer's output", kEmbedder}};
     if (tensor.name.starts_with("markov_")) return {{"there is a tensor " + tensor.name, kDraft}};
   }

@@ -95,7 +95,7 @@ std::string pick_gguf(const Location& location) {
   }
   std::vector<FileEntry> choices = gguf_models(with_gguf_sizes(*location.files));
   std::erase_if(choices, [&](const FileEntry& model) {
-    return !matches.empty() && std::ranges::count(matches, model.path, &FileEntry::path) == 0;
+    return !matches.empty() && !std::ranges::contains(matches, model.path, &FileEntry::path);
   });
   throw SeveralModels(location.files->name(), std::move(choices));
 }
@@ -109,7 +109,7 @@ void append(Checkpoint& checkpoint, SourcePtr file, std::vector<Tensor> tensors)
 void read_parts(const FileSet& files, const std::vector<std::string>& paths, Findings& findings,
                 const std::function<void(size_t part, const SourcePtr&)>& read) {
   for (size_t i = 0; i < paths.size(); ++i) {
-    const bool listable = files.lists_everything() && !files.list().empty() && paths[i].find('/') == std::string::npos;
+    const bool listable = files.lists_everything() && !files.list().empty() && !paths[i].contains('/');
     if (listable && !files.contains(paths[i])) {
       findings.add("missing-shard", Severity::Error, files.name(), "the shard " + paths[i] + " is missing",
                    "Download it again");

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cmath>
 #include <nlohmann/json.hpp>
+#include <utility>
 
 #include "formats/ascii.h"
 #include "formats/limits.h"
@@ -31,16 +32,16 @@ std::vector<ConfigKey> keys_of(const Family& family) {
     keys.insert(keys.end(), {{&Settings::heads, {"num_attention_heads"}},
                              {&Settings::kv_heads, {"num_key_value_heads"}},
                              {&Settings::head_size, {"head_dim"}}});
-  std::erase_if(
-      keys, [&](const ConfigKey& key) { return std::ranges::count(family.keys, key.field, &ConfigKey::field) > 0; });
-  keys.insert(keys.end(), family.keys.begin(), family.keys.end());
+  std::erase_if(keys,
+                [&](const ConfigKey& key) { return std::ranges::contains(family.keys, key.field, &ConfigKey::field); });
+  keys.append_range(family.keys);
   return keys;
 }
 
 /// Reads `name` into `field` of `settings`. False if it is absent.
 bool read_field(ConfigReader& config, std::string_view name, SettingField field, Settings& settings) {
   return std::visit(
-      [&]<class T>(T Settings::*member) {
+      [&]<class T>(T Settings::* member) {
         const auto value = config.get<std::conditional_t<std::is_same_v<T, float>, double, T>>(name);
         if constexpr (std::is_same_v<T, int64_t>) {
           if (value && (*value < 0 || *value > int64_t{1} << 40)) config.refuse(name, "is out of range");
@@ -204,7 +205,7 @@ void read_rope(ConfigReader& config, Model& model) {
 
 void write_rope(const Settings& settings, const Family& family, Json& config) {
   const RopeScaling& scaling = settings.rope_scaling;
-  Json rope = {{"rope_type", kRopeKinds[static_cast<size_t>(scaling.kind)]}, {"rope_theta", tidy(settings.rope_theta)}};
+  Json rope = {{"rope_type", kRopeKinds[std::to_underlying(scaling.kind)]}, {"rope_theta", tidy(settings.rope_theta)}};
   if (family.partial_rope != PartialRope::Refused) {
     const int64_t turned = settings.rotary_size() - 2 * settings.still_pairs;
     double share = static_cast<double>(turned) / settings.head_size;
@@ -235,8 +236,8 @@ void require_class(ConfigReader& config, const Family& family, const std::string
   const std::vector<std::string> names =
       config.get<std::vector<std::string>>("architectures").value_or(std::vector<std::string>());
   for (const std::string& name : names) {
-    if (lowercase(name) == lowercase(family.class_name) || std::ranges::count(family.other_classes, name) > 0 ||
-        std::ranges::count(family.wrappers, name, &Wrapper::class_name) > 0)
+    if (lowercase(name) == lowercase(family.class_name) || std::ranges::contains(family.other_classes, name) ||
+        std::ranges::contains(family.wrappers, name, &Wrapper::class_name))
       continue;
     throw Error(where,
                 fmt::format("the architecture is {}, which does not generate text as {} does", name, family.class_name),
@@ -339,7 +340,7 @@ void read_config(const Json& json, const std::string& where, Purpose purpose, Mo
     findings.attempt("unsupported-setting", [&] { config.require_value(fixed.name, Json::parse(fixed.value)); });
   }
   for (const auto& item : json.items()) {
-    const bool is_inert = is_inert_key(item.key()) || std::ranges::count(family.inert_keys, item.key()) > 0;
+    const bool is_inert = is_inert_key(item.key()) || std::ranges::contains(family.inert_keys, item.key());
     if (config.was_read(item.key()) || is_inert || item.value().is_null()) continue;
     findings.attempt("misplaced-key", [&] { refuse_misplaced(config, item.value(), item.key(), model); });
     config.report_unknown(item.key(), fmt::format("{} models", family.model_type));

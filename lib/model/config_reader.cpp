@@ -104,7 +104,7 @@ bool is_inert_key(std::string_view key) {
                                                 "max_length",
                                                 "repetition_penalty",
                                                 "model_name"};
-  return std::ranges::count(kInert, key) > 0 || key.starts_with('_') || key.starts_with("output_") ||
+  return std::ranges::contains(kInert, key) || key.starts_with('_') || key.starts_with("output_") ||
          key.starts_with("unsloth") || key.ends_with("_token_id") || key.ends_with("_version") ||
          key.ends_with("dropout");
 }

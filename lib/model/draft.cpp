@@ -18,7 +18,7 @@ void borrow_tokenizer(const Checkpoint& target, const Model& draft, Checkpoint& 
     throw Error("--target", "it is for the checkpoint of a draft, and this is none", "Leave it out");
   Findings findings;
   const Model model = describe_language_model(target, findings);
-  const auto require = [&](bool fits, int64_t Settings::*field, const std::string& own) {
+  const auto require = [&](bool fits, int64_t Settings::* field, const std::string& own) {
     if (fits) return;
     throw Error(target.where, fmt::format("{}, but in the draft {}", model.explain(field), own),
                 "Give the model that the draft was trained for");
@@ -28,7 +28,7 @@ void borrow_tokenizer(const Checkpoint& target, const Model& draft, Checkpoint& 
   const int64_t last = std::ranges::max(draft.settings.target_layers);
   require(last < model.settings.layer_count, &Settings::layer_count, fmt::format("layer {} is read", last));
 
-  source.weight_files.insert(source.weight_files.end(), target.weight_files.begin(), target.weight_files.end());
+  source.weight_files.append_range(target.weight_files);
   source.asset = [own = std::move(source.asset),
                   files = vocabulary_files(load_vocabulary(target))](const std::string& name) {
     const auto found = files.find(name);

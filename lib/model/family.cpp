@@ -14,7 +14,7 @@ std::string in_layer(std::string_view stem, int layer, std::string_view name) {
 
 void Family::name(std::initializer_list<TensorName> names) {
   std::erase_if(tensors,
-                [&](const TensorName& old) { return std::ranges::count(names, old.role, &TensorName::role) > 0; });
+                [&](const TensorName& old) { return std::ranges::contains(names, old.role, &TensorName::role); });
   tensors.insert(tensors.end(), names);
 }
 
@@ -39,11 +39,10 @@ std::span<const Family> all_families() {
   return kFamilies;
 }
 
-const Family* find_family(std::string_view name, std::string_view Family::*key, Purpose purpose) {
+const Family* find_family(std::string_view name, std::string_view Family::* key, Purpose purpose) {
   for (const Family& family : all_families()) {
     if (name.empty() || family.purpose != purpose) continue;
-    const bool wraps =
-        key == &Family::model_type && std::ranges::count(family.wrappers, name, &Wrapper::model_type) > 0;
+    const bool wraps = key == &Family::model_type && std::ranges::contains(family.wrappers, name, &Wrapper::model_type);
     if (family.*key == name || wraps) return &family;
   }
   return nullptr;

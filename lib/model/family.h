@@ -96,7 +96,7 @@ struct Family {
 
 std::span<const Family> all_families();
 /// By its own `model_type` or a wrapper's, or by its GGUF architecture. Null if there is none.
-const Family* find_family(std::string_view name, std::string_view Family::*key, Purpose purpose = Purpose::Text);
+const Family* find_family(std::string_view name, std::string_view Family::* key, Purpose purpose = Purpose::Text);
 
 // One function for each family, under families/.
 Family dspark_family();

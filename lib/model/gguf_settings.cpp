@@ -149,7 +149,7 @@ class Reader {
       refuse(kWindow, "is not implemented for this family");
     settings_.tied_head = tensor(Role::Head, kNoLayer) == nullptr;
     model_.origins.push_back({&Settings::tied_head, "the absence of a head", false});
-    if (std::ranges::count(model_.family->keys, SettingField(&Settings::qkv_bias), &ConfigKey::field) > 0) {
+    if (std::ranges::contains(model_.family->keys, SettingField(&Settings::qkv_bias), &ConfigKey::field)) {
       settings_.qkv_bias = tensor(Role::QueryBias, 0) != nullptr;
       settings_.output_bias = tensor(Role::AttentionOutBias, 0) != nullptr;
     }

@@ -52,7 +52,7 @@ LoraConfig::LoraConfig(const Json& config, const std::string& where) {
   if (const std::string type = reader.get<std::string>("peft_type").value_or("LORA"); type != "LORA")
     refuse("peft_type", type);
   if (const Json* start = reader.find("init_lora_weights");
-      start != nullptr && std::ranges::count(kPlainStarts, dump_json(*start)) == 0) {
+      start != nullptr && !std::ranges::contains(kPlainStarts, dump_json(*start))) {
     refuse("init_lora_weights", *start);
   }
 
@@ -106,7 +106,7 @@ LoraConfig::LoraConfig(const Json& config, const std::string& where) {
   // PEFT gains variants often, so an option that is switched on and unknown is taken to be one.
   for (const auto& item : config.items()) {
     const bool off = item.value().empty() || item.value() == false;
-    const bool known = reader.was_read(item.key()) || std::ranges::count(kInert, item.key()) > 0;
+    const bool known = reader.was_read(item.key()) || std::ranges::contains(kInert, item.key());
     if (!off && !known && !item.key().starts_with("unsloth")) refuse(item.key(), item.value());
   }
 }
@@ -140,8 +140,8 @@ std::optional<std::string> LoraConfig::option_that_skips(const std::string& modu
   if (excluded_.holds(module)) return "exclude_modules";
   if (!targets_.empty() && !targets_.holds(module)) return "target_modules";
   // A module that is named in full, or by a regular expression, is taken in any layer.
-  const bool in_any_layer = targets_.pattern != nullptr || std::ranges::count(targets_.endings, module) > 0;
-  if (!in_any_layer && !layers_.empty() && std::ranges::count(layers_, layer) == 0) return "layers_to_transform";
+  const bool in_any_layer = targets_.pattern != nullptr || std::ranges::contains(targets_.endings, module);
+  if (!in_any_layer && !layers_.empty() && !std::ranges::contains(layers_, layer)) return "layers_to_transform";
   return std::nullopt;
 }
 

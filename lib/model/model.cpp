@@ -25,14 +25,14 @@ void check_ranges(const Model& model) {
     if (!holds)
       throw Error(model.where, fmt::format("{}, but it must be {}", model.explain(field), rule), "Correct the setting");
   };
-  const auto size = [&](int64_t Settings::*field, int64_t least, int64_t most) {
+  const auto size = [&](int64_t Settings::* field, int64_t least, int64_t most) {
     require(settings.*field >= least && settings.*field <= most, field, fmt::format("from {} to {}", least, most));
   };
   size(&Settings::layer_count, 1, limits::kLayers);
   size(&Settings::context, 1, int64_t{1} << 31);
   for (const auto field : {&Settings::vocabulary, &Settings::hidden}) size(field, 1, limits::kDimension);
   require(settings.norm_epsilon >= 0 && settings.norm_epsilon < 1, &Settings::norm_epsilon, "from 0 to 1");
-  const auto theta = [&](float Settings::*field) {
+  const auto theta = [&](float Settings::* field) {
     require(settings.*field > 1 && std::isfinite(settings.*field), field, "finite and above 1");
   };
   if (model.family->attends()) {
@@ -129,7 +129,7 @@ std::optional<Model> describe(const Checkpoint& checkpoint, bool needs_tower, Fi
                         .value_or(""));
     if (!own.first_error()) read_calibration(model, model.calibration);
   });
-  findings.all.insert(findings.all.end(), own.all.begin(), own.all.end());
+  findings.all.append_range(own.all);
   return own.first_error() ? std::nullopt : std::optional(std::move(model));
 }
 
@@ -182,11 +182,11 @@ Vocabulary load_vocabulary(const Checkpoint& checkpoint) {
                                                  : vocabulary_from_files(checkpoint.asset, checkpoint.where);
 }
 
-Error unknown_family(const std::string& where, const std::string& name, std::string_view Family::*key) {
+Error unknown_family(const std::string& where, const std::string& name, std::string_view Family::* key) {
   std::vector<std::string_view> known;
   for (const Family& family : all_families()) {
     if (family.purpose != Purpose::Text || (family.*key).empty()) continue;
-    if (std::ranges::count(known, family.*key) == 0) known.push_back(family.*key);
+    if (!std::ranges::contains(known, family.*key)) known.push_back(family.*key);
     for (const Wrapper& wrapper : family.wrappers) {
       if (key == &Family::model_type) known.push_back(wrapper.model_type);
     }

@@ -62,6 +62,6 @@ Model describe_model(const Checkpoint& checkpoint);
 Vocabulary load_vocabulary(const Checkpoint& checkpoint);
 
 /// The error for a `name` that no family has in its field `key`.
-Error unknown_family(const std::string& where, const std::string& name, std::string_view Family::*key);
+Error unknown_family(const std::string& where, const std::string& name, std::string_view Family::* key);
 
 }  // namespace lfm

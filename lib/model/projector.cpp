@@ -19,7 +19,7 @@ namespace fs = std::filesystem;
 bool names_a_type(std::string_view word) {
   const size_t digit = word.find_first_of("0123456789");
   constexpr std::string_view kKinds[] = {"f", "bf", "fp", "q", "iq", "int"};
-  return digit != std::string_view::npos && std::ranges::count(kKinds, word.substr(0, digit)) > 0;
+  return digit != std::string_view::npos && std::ranges::contains(kKinds, word.substr(0, digit));
 }
 
 struct FileName {
@@ -110,9 +110,9 @@ void attach_projector(Checkpoint& checkpoint, Model& model, const std::optional<
     Vision vision = describe_vision(file, *wrapper, model.settings.hidden, own);
     if (own.first_error()) return;
     model.vision = std::make_shared<const Vision>(std::move(vision));
-    checkpoint.weight_files.insert(checkpoint.weight_files.end(), file.weight_files.begin(), file.weight_files.end());
+    checkpoint.weight_files.append_range(file.weight_files);
   });
-  findings.all.insert(findings.all.end(), own.all.begin(), own.all.end());
+  findings.all.append_range(own.all);
 }
 
 }  // namespace lfm

@@ -118,7 +118,7 @@ std::vector<Rescaling> read_calibration(const Model& model, const std::string& r
     std::vector<float> factors;
     for (const unsigned char letter : letters) factors.push_back(factor_of[letter]);
     if (!words || next == junctions.end() || std::ssize(factors) != next->channels ||
-        std::ranges::count(factors, 0.0F) > 0)
+        std::ranges::contains(factors, 0.0F))
       throw Error(model.where, "the record of calibration does not fit the model at " + name, "Convert it again");
     rescalings.push_back({*next++, std::move(factors)});
   }

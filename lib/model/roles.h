@@ -32,8 +32,8 @@ inline constexpr int kNoLayer = -1;
 
 /// One dimension: `times`, times up to two settings, plus any further such terms.
 struct Dimension {
-  int64_t Settings::*first;
-  int64_t Settings::*second = nullptr;
+  int64_t Settings::* first;
+  int64_t Settings::* second = nullptr;
   int64_t times = 1;
   std::vector<Dimension> plus = {};
 

@@ -9,7 +9,7 @@ namespace lfm {
 namespace {
 
 struct Key {
-  std::optional<double> SamplingDefaults::*field;
+  std::optional<double> SamplingDefaults::* field;
   const char *config, *gguf;
 };
 constexpr Key kKeys[] = {

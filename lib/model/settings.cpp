@@ -38,10 +38,10 @@ float share_kept(const Settings& settings, int64_t pair) {
 
 }  // namespace
 
-bool Settings::has(Mixer mixer) const { return std::ranges::count(layers, mixer, &LayerKind::mixer) > 0; }
+bool Settings::has(Mixer mixer) const { return std::ranges::contains(layers, mixer, &LayerKind::mixer); }
 
 bool Settings::has(FeedForward feed_forward) const {
-  return std::ranges::count(layers, feed_forward, &LayerKind::feed_forward) > 0;
+  return std::ranges::contains(layers, feed_forward, &LayerKind::feed_forward);
 }
 
 bool Settings::has_window() const { return std::ranges::any_of(layers, &LayerKind::windowed); }

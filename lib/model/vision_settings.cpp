@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cmath>
 #include <nlohmann/json.hpp>
+#include <utility>
 
 #include "formats/limits.h"
 #include "lib/model/config_reader.h"
@@ -21,7 +22,7 @@ constexpr const char *kTypeKey = "clip.projector_type", *kEpsilonKey = "clip.vis
 constexpr std::string_view kFilterNames[] = {"", "lanczos", "bilinear", "bicubic"};
 
 struct TowerSize {
-  int64_t VisionSettings::*field;
+  int64_t VisionSettings::* field;
   const char *config, *gguf;
   int64_t most;
 };
@@ -32,7 +33,7 @@ constexpr TowerSize kTowerSizes[] = {
     {&VisionSettings::heads, "num_attention_heads", "clip.vision.attention.head_count", limits::kDimension}};
 
 struct TilingSize {
-  int64_t ImageSettings::*field;
+  int64_t ImageSettings::* field;
   const char* key;
   int64_t most;
 };
@@ -189,8 +190,7 @@ void read_feature_layer(const Checkpoint& checkpoint, ConfigReader& config, Visi
   const int64_t layer = config.get<int64_t>("vision_feature_layer").value_or(-1);
   if (layer == -1) return;
   const std::string last = fmt::format(".encoder.layers.{}.", settings.layers - 1);
-  if (std::ranges::any_of(checkpoint.tensors,
-                          [&](const Tensor& tensor) { return tensor.name.find(last) != std::string::npos; })) {
+  if (std::ranges::any_of(checkpoint.tensors, [&](const Tensor& tensor) { return tensor.name.contains(last); })) {
     findings.add("feature-layer", Severity::Warning, checkpoint.where,
                  fmt::format("vision_feature_layer is {}, but all {} layers of the tower are run, as in transformers 5",
                              layer, settings.layers),
@@ -311,8 +311,8 @@ void write_vision_settings(const Vision& vision, GgufMetadata& metadata) {
                  GgufArray(std::vector<float>((image.*field).begin(), (image.*field).end())));
   }
   // What the source left open stays open.
-  if (std::ranges::count(vision.unstated, "resample") == 0)
-    metadata.set(kFilterKey, std::string(kFilterNames[static_cast<int>(image.filter)]));
+  if (!std::ranges::contains(vision.unstated, "resample"))
+    metadata.set(kFilterKey, std::string(kFilterNames[std::to_underlying(image.filter)]));
   Json tiling = tiling_json(image);
   for (const std::string& key : vision.unstated) tiling.erase(key);
   metadata.set(kTilingKey, dump_json(tiling));

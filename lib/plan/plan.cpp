@@ -44,7 +44,7 @@ bool matches(const std::string& selector, const std::string& name) {
 
 /// A recipe may serve several families, so it may name a part that this model lacks. Anything else is a slip.
 void require_known(const std::string& selector, const Recipe& recipe) {
-  if (std::ranges::count(kGroups, selector) > 0) return;
+  if (std::ranges::contains(kGroups, selector)) return;
   for (const Family& family : all_families()) {
     for (const TensorName& name : family.tensors) {
       if (is_quantizable(name.role) && matches(selector, stem_of(name.gguf))) return;

@@ -187,7 +187,7 @@ Recipe parse_recipe(std::string_view text, const std::string& where) {
     }
   }
   if (recipe.rules.empty()) throw Error(where, "[recipe] has neither a base nor a default", fix);
-  recipe.rules.insert(recipe.rules.end(), rules.begin(), rules.end());
+  recipe.rules.append_range(rules);
   return recipe;
 }
 

@@ -23,7 +23,7 @@ struct Condition {
   Kind kind;
   /// Pairs of first and last layer; or a count; or a numerator and a denominator; or what `figure` is compared with.
   std::vector<int64_t> numbers;
-  int64_t Place::*figure = nullptr;
+  int64_t Place::* figure = nullptr;
 
   bool holds(const Place& place) const;
 };

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <chrono>
 #include <cmath>
+#include <utility>
 
 #include "lib/run/drafter.h"
 #include "quant/codec.h"
@@ -48,7 +49,7 @@ std::vector<float> prefill(Session& session, std::span<const TokenId> prompt, co
 
 const char* to_string(StopReason reason) {
   constexpr const char* kNames[] = {"eos", "length", "context", "interrupted"};
-  return kNames[static_cast<int>(reason)];
+  return kNames[std::to_underlying(reason)];
 }
 
 Generation generate(Session& session, std::span<const TokenId> prompt, const GenerateOptions& options) {
@@ -72,7 +73,7 @@ Generation generate(Session& session, std::span<const TokenId> prompt, const Gen
     context.push_back(token);
     result.ids.push_back(token);
     done = true;
-    if (std::ranges::count(options.stop_ids, token) > 0) {
+    if (std::ranges::contains(options.stop_ids, token)) {
       result.stop_reason = StopReason::StopToken;
     } else if (options.on_token && !options.on_token(token)) {
       result.stop_reason = StopReason::Interrupted;

@@ -18,7 +18,7 @@ Pictures::Pictures(const Vision& vision, const Tokenizer& tokenizer, Session& se
 void Pictures::add(const EncodedImage& image) {
   const std::vector<std::string> markers = markers_of(vision_, image.tiling);
   std::vector<TokenId> ids;
-  const auto append = [&](const std::vector<TokenId>& more) { ids.insert(ids.end(), more.begin(), more.end()); };
+  const auto append = [&](const std::vector<TokenId>& more) { ids.append_range(more); };
   for (size_t i = 0; i < image.crops.size(); ++i) {
     if (!std::isfinite(max_magnitude(image.crops[i]))) {
       throw Error(vision_.where, "the vision tower computes values that are not finite",
@@ -39,7 +39,7 @@ int64_t Pictures::token_count() const {
 
 std::string Pictures::marked(const std::string& text) const {
   const std::string_view mark = vision_.family().image_token;
-  if (text.find(mark) != std::string::npos) {
+  if (text.contains(mark)) {
     const std::vector<TokenId> ids = tokenizer_.encode_plain(text);
     if (const int64_t marks = std::ranges::count(ids, mark_); marks != std::ssize(images_)) throw miscount(marks);
     return text;

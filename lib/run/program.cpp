@@ -128,7 +128,7 @@ class Lowering : public MatrixLoader {
     step.key_gain.resize(shape.values_at, 1 / std::sqrt(size));
     step.key_epsilon = 1e-6F / size;
     const Vector gain = vector(Role::DeltaNorm, layer);
-    for (int32_t head = 0; head < shape.heads; ++head) step.norm.insert(step.norm.end(), gain.begin(), gain.end());
+    for (int32_t head = 0; head < shape.heads; ++head) step.norm.append_range(gain);
     step.norm_size = shape.value_size;
     return step;
   }

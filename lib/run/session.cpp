@@ -19,7 +19,7 @@ Session::Session(std::unique_ptr<Backend> backend) : program_(backend->program()
 std::vector<TokenId> Session::add_embeddings(std::span<const float> rows, TokenId stand_in) {
   std::vector<TokenId> ids(rows.size() / program_.settings.hidden);
   std::iota(ids.begin(), ids.end(), static_cast<TokenId>(program_.settings.vocabulary + std::ssize(stand_ins_)));
-  added_rows_.insert(added_rows_.end(), rows.begin(), rows.end());
+  added_rows_.append_range(rows);
   stand_ins_.insert(stand_ins_.end(), ids.size(), stand_in);
   return ids;
 }
@@ -45,7 +45,7 @@ std::span<float> Session::embed(std::span<const TokenId> batch) {
 }
 
 void Session::append(std::span<const TokenId> batch) {
-  tokens_.insert(tokens_.end(), batch.begin(), batch.end());
+  tokens_.append_range(batch);
   earliest_ = std::max(earliest_, std::ssize(tokens_) - kRewindDepth);
 }
 

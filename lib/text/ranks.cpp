@@ -35,7 +35,7 @@ std::vector<Building> build_each_token(const Vocabulary& vocabulary) {
   for (TokenId id = 0; id < std::ssize(vocabulary.tokens); ++id) {
     const std::string& token = vocabulary.tokens[id];
     // An added token is found before any merging, unless spaces are needed to spell it.
-    const bool needs_spaces = is_added(vocabulary.types[id]) && token.find(kSpaceMark) != std::string::npos;
+    const bool needs_spaces = is_added(vocabulary.types[id]) && token.contains(kSpaceMark);
     if (vocabulary.types[id] != TokenType::kNormal && !needs_spaces) continue;
     parts.clear();
     const std::optional<uint32_t> last_rank = bpe.merge(token, scratch, parts);
@@ -75,7 +75,7 @@ void set_merges_from_scores(std::span<const float> scores, Vocabulary& vocabular
   for (const TokenId id : ids) {
     const std::string_view token = vocabulary.tokens[id];
     // A merge is written with a space between its halves, and no text reaches the merges with one.
-    if (token.empty() || token.find(' ') != std::string_view::npos) continue;
+    if (token.empty() || token.contains(' ')) continue;
     // Llama and Mistral join runs of spaces last.
     const float score = !unscored ? scores[id] : -static_cast<float>(is_spaces(token) ? scores.size() : id);
     for (size_t cut = unicode::first(token).bytes; cut < token.size(); cut += unicode::first(token.substr(cut)).bytes) {

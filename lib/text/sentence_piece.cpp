@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <charconv>
+#include <utility>
 
 namespace lfm {
 namespace {
@@ -17,7 +18,7 @@ void append_replaced(std::string& out, std::string_view text, std::string_view f
 
 }  // namespace
 
-std::string_view name_of(Spelling spelling) { return kSpellingNames[static_cast<size_t>(spelling)]; }
+std::string_view name_of(Spelling spelling) { return kSpellingNames[std::to_underlying(spelling)]; }
 
 std::optional<Spelling> spelling_named(std::string_view name) {
   const auto* found = std::ranges::find(kSpellingNames, name);

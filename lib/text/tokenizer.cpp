@@ -100,7 +100,7 @@ std::string Tokenizer::decode(std::span<const TokenId> ids) const {
   return text;
 }
 
-bool Tokenizer::is_stop(TokenId id) const { return std::ranges::count(vocabulary().stop_ids, id) > 0; }
+bool Tokenizer::is_stop(TokenId id) const { return std::ranges::contains(vocabulary().stop_ids, id); }
 
 bool Tokenizer::is_control(TokenId id) const { return tables_->type(id) == TokenType::kControl; }
 

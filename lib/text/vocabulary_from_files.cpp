@@ -151,7 +151,7 @@ class Loader {
       if (!is_role && key.ends_with("_token") && templates_use(key))
         note(fmt::format("the chat template uses {} of {}, which is left undefined", key, file.name));
       if (!seen.insert(text).second) return;
-      if (is_role && std::ranges::count(vocabulary_.tokens, text) == 0) return;  // `named_id` notes these.
+      if (is_role && !std::ranges::contains(vocabulary_.tokens, text)) return;  // `named_id` notes these.
       note(fmt::format("{} names \"{}\" in {}, but it is no added token of tokenizer.json, so it is read as plain text",
                        file.name, text, key));
     };
@@ -246,7 +246,7 @@ class Loader {
         ids.push_back(static_cast<TokenId>(id));
       }
     }
-    if (chosen && !ids.empty() && std::ranges::count(ids, *chosen) == 0) {
+    if (chosen && !ids.empty() && !std::ranges::contains(ids, *chosen)) {
       note(fmt::format("{} gives {} as {}, but the tokenizer's {}_token is {} (\"{}\")", file.name, key,
                        dump_json(listed), role, *chosen, vocabulary_.tokens[*chosen]));
     }
@@ -277,14 +277,14 @@ class Loader {
       if (!id && !listed.empty()) id = listed.front();
     };
     // Where the tokenizer has no BOS, transformers renders `bos_token` as nothing, and so must we.
-    if (v.bos || v.chat_template.find("bos_token") == std::string::npos) {
+    if (v.bos || !v.chat_template.contains("bos_token")) {
       fall_back(v.bos, listed_ids(config_, "bos", v.add_bos ? v.bos : std::nullopt));
     }
     fall_back(v.pad, listed_ids(config_, "pad", std::nullopt));
     if (v.eos) v.stop_ids = {*v.eos};
     for (const Settings* file : {&config_, &generation_}) {
       for (const TokenId id : listed_ids(*file, "eos", v.eos)) {
-        if (std::ranges::count(v.stop_ids, id) == 0) v.stop_ids.push_back(id);
+        if (!std::ranges::contains(v.stop_ids, id)) v.stop_ids.push_back(id);
       }
     }
     fall_back(v.eos, v.stop_ids);

@@ -95,8 +95,7 @@ const Scheme& scheme_for(const Tokenizer& tokenizer, std::string_view architectu
 }
 
 std::string template_key(std::string name) {
-  std::ranges::replace_if(
-      name, [](unsigned char c) { return std::isalnum(c) == 0; }, '_');
+  std::ranges::replace_if(name, [](unsigned char c) { return std::isalnum(c) == 0; }, '_');
   return kTemplateKey + "." + name;
 }
 
@@ -141,7 +140,8 @@ void write_special_ids(const Vocabulary& vocabulary, GgufMetadata& metadata) {
 
 void write_byte_level(const Vocabulary& vocabulary, int64_t rows, std::string_view architecture,
                       GgufMetadata& metadata) {
-  const Scheme& scheme = scheme_for(Tokenizer(vocabulary), architecture);
+  const Tokenizer tokenizer(vocabulary);
+  const Scheme& scheme = scheme_for(tokenizer, architecture);
   metadata.set(kPrefix + "model", std::string("gpt2"));
   metadata.set(kPrefix + "pre", std::string(scheme.name));
   write_tokens(vocabulary, rows, metadata);
@@ -199,7 +199,7 @@ void read_special_ids(const GgufMetadata& metadata, Vocabulary& vocabulary) {
     return ids.empty() ? std::nullopt : std::optional(ids.front());
   };
   const auto add_stop = [&](std::optional<TokenId> id) {
-    if (id && std::ranges::count(vocabulary.stop_ids, *id) == 0) vocabulary.stop_ids.push_back(*id);
+    if (id && !std::ranges::contains(vocabulary.stop_ids, *id)) vocabulary.stop_ids.push_back(*id);
   };
   vocabulary.bos = id_of("bos", vocabulary.bos);
   vocabulary.eos = id_of("eos", vocabulary.eos);

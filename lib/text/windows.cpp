@@ -6,8 +6,7 @@ namespace lfm {
 
 std::vector<std::vector<TokenId>> cut_windows(const Vocabulary& vocabulary, std::vector<TokenId> ids, int64_t length,
                                               int64_t most) {
-  const bool wants_bos =
-      vocabulary.bos && (vocabulary.add_bos || vocabulary.chat_template.find("bos_token") != std::string::npos);
+  const bool wants_bos = vocabulary.bos && (vocabulary.add_bos || vocabulary.chat_template.contains("bos_token"));
   if (wants_bos && !ids.empty() && ids.front() != vocabulary.bos) ids.insert(ids.begin(), *vocabulary.bos);
   std::vector<std::vector<TokenId>> windows;
   for (auto next = ids.begin(); std::min({most, length, ids.end() - next}) > 1;) {

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cmath>
 #include <nlohmann/json.hpp>
+#include <utility>
 
 #include "lib/text/splitter.h"
 #include "lib/verify/probes.h"
@@ -65,7 +66,7 @@ void compare_tokens(const Json& source, const Json& file, Stage& stage) {
     stage.failures.push_back(fmt::format("{} is a special token only in the {}",
                                          show_token(source, lost ? wanted[at] : added[at]), lost ? "source" : "file"));
   }
-  if (const Json& merges = file.at("merges"), &right = source.at("merges"); merges != right) {
+  if (const Json &merges = file.at("merges"), &right = source.at("merges"); merges != right) {
     const size_t at = first_difference(merges, right);
     stage.failures.push_back(fmt::format("the merges differ from rank {}: {}, and {} in the source", at,
                                          excerpt(merges, at), excerpt(right, at)));
@@ -103,7 +104,7 @@ Json settings_profile(const Model& model, Container container) {
   Json layers = Json::array();
   for (const LayerKind& layer : settings.layers) {
     constexpr const char* kMixers[] = {"attention", "conv", "gated deltanet", "mamba2", "slc2"};
-    layers.push_back(std::string(layer.windowed ? "sliding " : "") + kMixers[static_cast<size_t>(layer.mixer)] +
+    layers.push_back(std::string(layer.windowed ? "sliding " : "") + kMixers[std::to_underlying(layer.mixer)] +
                      (layer.feed_forward == FeedForward::Routed ? " with experts" : ""));
   }
   // A GGUF does not tell apart the families that share its architecture.
@@ -135,7 +136,7 @@ Json settings_profile(const Model& model, Container container) {
                     {"recurrent head size", settings.state_head_size}});
   }
   constexpr const char* kPurposes[] = {"writing text", "encoding", "drafting"};
-  profile.update({{"purpose", kPurposes[static_cast<size_t>(model.family->purpose)]},
+  profile.update({{"purpose", kPurposes[std::to_underlying(model.family->purpose)]},
                   {"cap on the logits", tidy(settings.logit_cap)},
                   {"use of a norm after the convolution", settings.conv_norm}});
   if (model.family->purpose == Purpose::Encoder)
@@ -230,7 +231,7 @@ void compare_settings(const Json& source, const Json& file, Stage& stage) {
 void compare_tokenizers(const Json& source, const Json& file, Stage& stage) {
   compare_tokens(source, file, stage);
   compare_special_ids(source, file, stage);
-  if (const Json& right = source.at("pieces"), &found = file.at("pieces"); right != found) {
+  if (const Json &right = source.at("pieces"), &found = file.at("pieces"); right != found) {
     const size_t at = first_difference(right, found);
     stage.failures.push_back(fmt::format("the split pattern cuts text into {}, and the source's into {}",
                                          excerpt(found, at), excerpt(right, at)));

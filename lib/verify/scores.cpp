@@ -55,7 +55,7 @@ void score_against(const TopTokens& top, int64_t position, std::span<const float
   score.agrees = ids[0] == file.best;
 }
 
-double mean_of(std::span<const Score> scores, double Score::*field) {
+double mean_of(std::span<const Score> scores, double Score::* field) {
   double sum = 0;
   for (const Score& score : scores) sum += score.*field;
   return sum / static_cast<double>(scores.size());
@@ -126,12 +126,12 @@ std::vector<Score> Scorer::score(const Pass& pass, ThreadPool& pool, const Progr
     if (progress) progress("comparing logits", first, targets.size());
     const int64_t count = std::min(kRows, std::ssize(targets) - first);
     const std::vector<Score> some = score(first, count, pass.logits(first, count), pool);
-    scores.insert(scores.end(), some.begin(), some.end());
+    scores.append_range(some);
   }
   return scores;
 }
 
-double perplexity_of(std::span<const Score> scores, double Score::*loss) { return std::exp(mean_of(scores, loss)); }
+double perplexity_of(std::span<const Score> scores, double Score::* loss) { return std::exp(mean_of(scores, loss)); }
 
 Divergence divergence_of(std::span<const Score> scores) {
   std::vector<double> sorted;

@@ -40,7 +40,7 @@ struct Scorer {
   std::vector<Score> score(const Pass& pass, ThreadPool& pool, const Progress& progress) const;
 };
 
-double perplexity_of(std::span<const Score> scores, double Score::*loss = &Score::loss);
+double perplexity_of(std::span<const Score> scores, double Score::* loss = &Score::loss);
 Divergence divergence_of(std::span<const Score> scores);
 
 }  // namespace lfm

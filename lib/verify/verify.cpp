@@ -230,7 +230,7 @@ class Verifier::Job {
     const std::vector<Score> scores = scorer.score(*pass, pool_, progress_);
     result_.positions = std::ssize(scores);
     stage.summary = fmt::format("{} positions compared", scores.size());
-    if (std::ranges::count(scores, HUGE_VAL, &Score::loss) > 0) {
+    if (std::ranges::contains(scores, HUGE_VAL, &Score::loss)) {
       stage.failures.emplace_back("the file computes logits that are not finite");
       if (source_ != nullptr) name_first_layer(*pass, run_twin(corpus));
       return;
@@ -290,7 +290,7 @@ class Verifier::Job {
     std::vector<double> distances;
     for (int64_t i = 0; i < count; ++i) {
       const std::span<const float> row = session.feed(window.subspan(start + i, 1));
-      stepped.insert(stepped.end(), row.begin(), row.end());
+      stepped.append_range(row);
       distances.push_back(relative_distance(std::span(batched).subspan(i * width, width), row));
     }
     std::ranges::sort(distances);

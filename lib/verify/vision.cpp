@@ -35,7 +35,7 @@ std::vector<float> rows_of(const Vision& vision, ThreadPool& pool, const Progres
   const EncodedImage image = ImageEncoder(vision, Precision::Standard, pool, progress)
                                  .encode(built_in_picture(vision.settings.image), progress);
   std::vector<float> rows;
-  for (const std::vector<float>& crop : image.crops) rows.insert(rows.end(), crop.begin(), crop.end());
+  for (const std::vector<float>& crop : image.crops) rows.append_range(crop);
   return rows;
 }
 
@@ -57,7 +57,7 @@ void compare_vision_settings(const Vision& source, const Vision& file, Stage& st
   for (const auto& item : right.items()) {
     const std::string& key = item.key();
     if (found[key] == item.value()) continue;
-    const bool is_open = std::ranges::count(file.unstated, key) + std::ranges::count(source.unstated, key) > 0;
+    const bool is_open = std::ranges::count(file.unstated, key) + std::ranges::contains(source.unstated, key);
     (is_open ? stage.warnings : stage.failures)
         .push_back(fmt::format("{} is {}, and {} in the source{}", key, dump_json(found[key]), dump_json(item.value()),
                                is_open ? "; one of them does not state it" : ""));
@@ -95,7 +95,7 @@ void compare(const Vision& source, Vision file, ThreadPool& pool, const Progress
   const Vision arranged =
       in_container_form(with_projector_biases(source), file.planar ? Container::Gguf : Container::Bundle);
   const std::vector<TensorError> errors = compare_tensors(numbered(arranged), numbered(file), pool, progress, stage);
-  result.tensor_errors.insert(result.tensor_errors.end(), errors.begin(), errors.end());
+  result.tensor_errors.append_range(errors);
   if (!stage.ran || errors.size() != numbered(arranged).weights.size()) return;
 
   file.settings.image = source.settings.image;  // They differ at most where one is a guess.

@@ -9,10 +9,11 @@
 
 namespace lfm::testing {
 
-const Json& cases(const std::string& name) {
+const Json& cases(std::string_view name) {
   static std::map<std::string, Json> loaded;
-  if (!loaded.contains(name)) loaded[name] = Json::parse(read_file(data_path("convert/" + name + ".json")));
-  return loaded[name];
+  const std::string file = "convert/" + std::string(name) + ".json";
+  if (!loaded.contains(file)) loaded[file] = Json::parse(read_file(data_path(file)));
+  return loaded[file];
 }
 
 std::vector<float> noise(const std::string& name, size_t count) {
@@ -32,7 +33,7 @@ Arrays make_arrays(const Json& shapes, const Json& copies) {
   for (const auto& entry : shapes.items()) {
     Array& array = arrays[entry.key()] = {entry.value().get<Shape>()};
     array.values = noise(copies.value(entry.key(), entry.key()), Tensor{.shape = array.shape}.elements());
-    const bool is_norm = entry.key().find("norm") != std::string::npos;
+    const bool is_norm = entry.key().contains("norm");
     for (float& value : array.values) value = is_norm ? 1 + std::floor(value / 4) / 128 : value / 512;
   }
   return arrays;

@@ -10,7 +10,7 @@
 namespace lfm::testing {
 
 /// The cases in tests/data/convert/NAME.json.
-const Json& cases(const std::string& name);
+const Json& cases(std::string_view name);
 
 /// Integers from -128 to 127 that depend on `name` alone.
 std::vector<float> noise(const std::string& name, size_t count);

@@ -239,10 +239,7 @@ TEST_F(Sources, OtherWaysOfSavingGiveTheSameFile) {
       {"lfm2", patch(R"({"intermediate_size": null, "block_ff_dim": 130, "block_auto_adjust_ff_dim": true})")},
       {"lfm2", [](Draft& d) { d.tensors[kHead] = d.tensors[kEmbedding]; }},
       {"lfm2", [](Draft& d) { d.tensors[kHead] = d.tensors.extract(kEmbedding).mapped(); }},
-      {"lfm2",
-       [](Draft& d) {
-         d.files["consolidated.safetensors"] = to_safetensors({{"x", d.tensors[kMatrix]}});
-       }},
+      {"lfm2", [](Draft& d) { d.files["consolidated.safetensors"] = to_safetensors({{"x", d.tensors[kMatrix]}}); }},
       {"lfm2", [](Draft& d) { d.files["model.safetensors.index.json"] = R"({"weight_map": {"a": "gone"}})"; }},
       {"lfm2",
        [](Draft& d) {
@@ -296,11 +293,7 @@ TEST_F(Sources, BrokenCheckpointsAreRefusedAndLeaveNothing) {
       {"lfm2", [](Draft& d) { d.tensors[kEmbedding].values.back() = -HUGE_VALF; }, "not finite"},
       {"lfm2", [](Draft& d) { d.tensors["side.weight"] = d.tensors[kMatrix]; }, "side.weight has no place"},
       {"lfm2", [](Draft& d) { d.tensors.erase(kMatrix); }, "w2.weight is missing"},
-      {"lfm2",
-       [](Draft& d) {
-         d.tensors[kMatrix] = {{64, 96}, {}, Type::I8, std::string(6144, 1)};
-       },
-       "I8"},
+      {"lfm2", [](Draft& d) { d.tensors[kMatrix] = {{64, 96}, {}, Type::I8, std::string(6144, 1)}; }, "I8"},
       {"lfm2", [](Draft& d) { d.tensors.erase(kMatrix), d.config["quantization_config"]["quant_method"] = "awq"; },
        "awq"},
       {"lfm2", [](Draft& d) { add_token(d.files); }, "<|extra|>"},

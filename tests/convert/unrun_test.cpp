@@ -105,7 +105,7 @@ TEST_F(Unrun, LiquidsDraftTakesItsTargetsTokenizerAndHasItsPairsMovedApart) {
   draft.files.clear();
   draft.config.update({{"architectures", {"Lfm2DSparkDraftModel"}}, {"rope_is_neox_style", false}});
   for (auto& [name, array] : draft.tensors) {
-    if (name.find("attn.q_") == std::string::npos && name.find("attn.k_") == std::string::npos) continue;
+    if (!name.contains("attn.q_") && !name.contains("attn.k_")) continue;
     const std::vector<float> halves = array.values;
     const int64_t length = std::ssize(halves) / array.shape[0];
     for (int64_t row = 0; row < array.shape[0]; ++row)

@@ -54,7 +54,7 @@ TEST(Presets, ChooseAsLlamaQuantizeDoes) {
       std::string letters;
       for (const auto& tensor : encodings(model, preset(expected.key())))
         letters += static_cast<char>('A' + *info(tensor.second.type).ggml_id);
-      EXPECT_EQ(letters, expected.value()) << entry.key() << " " << expected.key();
+      EXPECT_EQ(letters, expected.value().get<std::string>()) << entry.key() << " " << expected.key();
     }
   }
 }

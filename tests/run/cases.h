@@ -58,8 +58,7 @@ inline double difference(std::span<const float> found, std::span<const float> ex
 
 inline std::vector<float> all_logits(Session& session, std::span<const TokenId> ids) {
   std::vector<float> logits;
-  session.feed_all(
-      ids, [&](int64_t, std::span<const float> rows) { logits.insert(logits.end(), rows.begin(), rows.end()); });
+  session.feed_all(ids, [&](int64_t, std::span<const float> rows) { logits.append_range(rows); });
   return logits;
 }
 

@@ -104,7 +104,7 @@ class Forgetful : public ::testing::TestWithParam<const char*> {
  protected:
   Tokens long_prompt() const {
     Tokens ids;
-    while (ids.size() < 1100) ids.insert(ids.end(), test.ids.begin(), test.ids.end());
+    while (ids.size() < 1100) ids.append_range(test.ids);
     return ids;
   }
 

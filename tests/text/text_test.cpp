@@ -324,7 +324,8 @@ TEST(SentencePiece, GivesTheIdsAndTextsOfTokenizersInEveryContainer) {
         const Ids ids = item.value()["ids"][i];
         EXPECT_EQ(tokenizer.encode(texts[i]), ids) << item.key() << ": " << texts[i];
         if (item.key() == "prepend_normalized") continue;  // There `tokenizers` prints a space before an added token.
-        EXPECT_EQ(tokenizer.decode(std::span(ids).subspan(1)), item.value()["decoded"][i]) << item.key();
+        EXPECT_EQ(tokenizer.decode(std::span(ids).subspan(1)), item.value()["decoded"][i].get<std::string>())
+            << item.key();
       }
     }
   }
@@ -338,7 +339,7 @@ TEST(SentencePiece, FollowsTheScoresOfAGgufAsSentencepieceDoes) {
   EXPECT_TRUE(vocabulary.notes.empty() && vocabulary.add_bos && vocabulary.bos == 1 && tokenizer.is_stop(2));
   for (size_t i = 0; i < own["ids"].size(); ++i) {
     const std::string text = piece_cases()["texts"][i];
-    if (text.find("s>") != std::string::npos) continue;  // sentencepiece does not look for control tokens.
+    if (text.contains("s>")) continue;  // sentencepiece does not look for control tokens.
     EXPECT_EQ(tokenizer.encode_plain(text), own["ids"][i].get<Ids>()) << text;
   }
   EXPECT_EQ(comparable_merges(vocabulary), comparable_merges(piece_variant("prepend")));

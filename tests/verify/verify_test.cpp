@@ -75,7 +75,7 @@ void expect_each_fails_at_its_stage(const fs::path& source, const std::vector<Fa
     const Verification result = verify(verifier, file.save(dir / "faulty.gguf"));
     EXPECT_EQ(result.verdict(), Verdict::Broken);
     const std::string failure = first_failure(result);
-    EXPECT_TRUE(failure.starts_with(fault.stage) && failure.find(fault.phrase) != std::string::npos) << failure;
+    EXPECT_TRUE(failure.starts_with(fault.stage) && failure.contains(fault.phrase)) << failure;
     EXPECT_NE(result.logits.status(), Status::Skipped);  // It still loads, and later stages still run.
     EXPECT_NE(result.generation.status(), Status::Skipped);
   }

@@ -14,7 +14,7 @@ void read_mixers(ConfigReader& config, Settings& settings) {
   const bool typed = read_layer_types(config, "conv", Mixer::ShortConv, settings);
   const auto attending = config.get<std::vector<int64_t>>("full_attn_idxs");
   for (int64_t i = 0; attending && i < settings.layer_count; ++i) {
-    const Mixer listed = std::ranges::count(*attending, i) > 0 ? Mixer::Attention : Mixer::ShortConv;
+    const Mixer listed = std::ranges::contains(*attending, i) ? Mixer::Attention : Mixer::ShortConv;
     if (typed && settings.layers[i].mixer != listed) return config.report_conflict("layer_types", "full_attn_idxs");
     settings.layers[i].mixer = listed;
   }

@@ -20,7 +20,7 @@ void read_routed_layers(ConfigReader& config, Settings& settings) {
   const auto dense = config.get<std::vector<int64_t>>("mlp_only_layers").value_or(std::vector<int64_t>());
   if (step < 1) config.refuse("decoder_sparse_step", "is not positive");
   for (int64_t i = 0; i < settings.layer_count; ++i) {
-    if ((i + 1) % step == 0 && std::ranges::count(dense, i) == 0) settings.layers[i].feed_forward = FeedForward::Routed;
+    if ((i + 1) % step == 0 && !std::ranges::contains(dense, i)) settings.layers[i].feed_forward = FeedForward::Routed;
   }
 }
 

@@ -44,7 +44,7 @@ class Memory {
     return stacked(1, [&](size_t) -> const Matrix& { return matrix; });
   }
   /// One matrix of all experts.
-  Weights of(const RoutedStep& step, Matrix DenseStep::*which) {
+  Weights of(const RoutedStep& step, Matrix DenseStep::* which) {
     return stacked(step.experts.size(), [&](size_t expert) -> const Matrix& { return step.experts[expert].*which; });
   }
 

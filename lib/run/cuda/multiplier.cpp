@@ -158,7 +158,7 @@ void Multiplier::add_shared_expert(const RoutedStep& step, const Rows& rows, Out
 }
 
 /// If `operand` has `sources`, it holds a row for each token; otherwise one for each choice.
-void Multiplier::multiply_by_experts(const RoutedStep& step, const ExpertRows& sorted, Matrix DenseStep::*which,
+void Multiplier::multiply_by_experts(const RoutedStep& step, const ExpertRows& sorted, Matrix DenseStep::* which,
                                      Operand& operand, float* out) {
   const Weights weights = memory_.of(step, which);
   const bool gathers = which != &DenseStep::down;

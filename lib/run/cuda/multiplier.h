@@ -49,8 +49,8 @@ class Multiplier {
   void stream(MultiplyRows job, const Rows& rows, const std::vector<Weights>& parts);
   void stream_gated(MultiplyRows job, const Rows& rows, const Weights& gate, const Weights& up);
   void add_shared_expert(const RoutedStep& step, const Rows& rows, Output& output);
-  void multiply_by_experts(const RoutedStep& step, const ExpertRows& sorted, Matrix DenseStep::*which, Operand& operand,
-                           float* out);
+  void multiply_by_experts(const RoutedStep& step, const ExpertRows& sorted, Matrix DenseStep::* which,
+                           Operand& operand, float* out);
 
   Gpu& gpu_;
   Memory& memory_;

@@ -50,7 +50,7 @@ Value raise_exception(const Arguments& arguments) {
 
 Value strftime_now(const Arguments& arguments) {
   const std::string format = arguments.bind({"format"})[0].text() + " ";  // So that no result is empty.
-  if (format.find("%f") != std::string::npos) unsupported("the time format %f");
+  if (format.contains("%f")) unsupported("the time format %f");
   const std::time_t now = std::time(nullptr);
   std::tm local{};
   localtime_r(&now, &local);

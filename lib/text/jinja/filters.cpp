@@ -33,8 +33,7 @@ Value follow(Value item, const Value& path) {
 
 /// Pairs each item with the key that it is sorted or compared by.
 Entries keyed(const Items& items, const Value& case_sensitive, const Value& path) {
-  if (path.is(Kind::kString) && path.text().find(',') != std::string::npos)
-    unsupported("sorting by several attributes");
+  if (path.is(Kind::kString) && path.text().contains(',')) unsupported("sorting by several attributes");
   Entries entries;
   for (const Value& item : items) {
     const Value key = follow(item, path);
@@ -251,9 +250,7 @@ Value apply_filter(const std::string& name, const Value& subject, const Argument
       {"first", plain<first>},
       {"float", to_float},
       {"format",
-       [](const Value& v, const Arguments& a) {
-         return calculate("%", string(v), {a.positional, Kind::kTuple});
-       }},
+       [](const Value& v, const Arguments& a) { return calculate("%", string(v), {a.positional, Kind::kTuple}); }},
       {"indent", indent},
       {"int", to_int},
       {"items", plain<items>},

@@ -59,7 +59,7 @@ Value add(const Value& left, const Value& right) {
     (left.is(Kind::kUndefined) ? left : right).cannot("add a " + left.type_name() + " and");
   }
   Items items = left.items();
-  items.insert(items.end(), right.items().begin(), right.items().end());
+  items.append_range(right.items());
   return {std::move(items), left.kind()};
 }
 
@@ -74,7 +74,7 @@ Value repeat(const Value& unit, int64_t times) {
     return Value(std::move(text)).with_markup(unit.is_markup());
   }
   Items items;
-  while (times-- > 0) items.insert(items.end(), unit.items().begin(), unit.items().end());
+  while (times-- > 0) items.append_range(unit.items());
   return {std::move(items), unit.kind()};
 }
 
@@ -86,7 +86,7 @@ bool contains(const Value& container, const Value& item) {
 }
 
 bool is_one_of(const std::string& name, std::initializer_list<std::string_view> names) {
-  return std::ranges::count(names, name) > 0;
+  return std::ranges::contains(names, name);
 }
 
 Value call_dict_method(const Value& dict, const std::string& name, const Arguments& arguments) {

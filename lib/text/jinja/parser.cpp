@@ -63,7 +63,7 @@ class Parser {
   bool at(Words words, size_t ahead = 0) const {
     const Token& token = peek(ahead);
     return (token.type == Token::Type::kName || token.type == Token::Type::kSymbol) &&
-           std::ranges::count(words, token.text) > 0;
+           std::ranges::contains(words, token.text);
   }
 
   bool accept(std::string_view word) {

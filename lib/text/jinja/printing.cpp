@@ -37,7 +37,7 @@ std::string quote(std::string_view text, char mark, const Spell& spell) {
 }
 
 std::string string_repr(const std::string& text) {
-  const bool use_double = text.find('\'') != std::string::npos && text.find('"') == std::string::npos;
+  const bool use_double = text.contains('\'') && !text.contains('"');
   return quote(text, use_double ? '"' : '\'', [](uint32_t code) -> std::string {
     if (is_printable(code)) return {};
     if (code < 0x100) return fmt::format("\\x{:02x}", code);

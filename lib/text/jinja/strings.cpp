@@ -56,8 +56,7 @@ Value split(View text, const Arguments& arguments, bool from_right) {
     text = from_right ? before : after;
   }
   parts.emplace_back(text);
-  if (from_right) std::reverse(parts.begin(), parts.end());
-  return parts;
+  return from_right ? Items(parts.rbegin(), parts.rend()) : std::move(parts);
 }
 
 Value has_affix(View text, const Arguments& arguments, bool at_end) {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <utility>
 
 #include "formats/limits.h"
 #include "lib/text/jinja/budget.h"
@@ -97,7 +98,7 @@ std::string Value::type_name() const {
   static constexpr std::array kNames = {"Undefined", "NoneType", "bool",      "int",   "float",
                                         "str",       "list",     "tuple",     "range", "dict view",
                                         "generator", "dict",     "Namespace", "loop",  "function"};
-  return kNames.at(static_cast<size_t>(kind_));
+  return kNames.at(std::to_underlying(kind_));
 }
 
 void Value::cannot(const std::string& action) const {
