@@ -68,8 +68,7 @@ class LocalFile final : public ByteSource {
 class LocalFolder final : public FileSet {
  public:
   explicit LocalFolder(const std::filesystem::path& folder) : name_(folder) {
-    if (const std::error_code error = add_files(folder.empty() ? "." : folder, ""))
-      throw system_error(name_, "cannot list the folder", error.value());
+    add_files(folder.empty() ? "." : folder, "");
     std::ranges::sort(files_, {}, &FileEntry::path);
   }
 
@@ -86,7 +85,7 @@ class LocalFolder final : public FileSet {
            folder == "tokenizer" || folder == "tokenizer.json" || folder == "pytorch_model.bin";
   }
 
-  std::error_code add_files(const std::filesystem::path& folder, const std::string& prefix) {
+  void add_files(const std::filesystem::path& folder, const std::string& prefix) {
     std::error_code error;
     for (const auto& entry : std::filesystem::directory_iterator(folder, error)) {
       // A dangling link stays in the list: opening it then says what is wrong, where leaving it out would hide it.
@@ -99,7 +98,7 @@ class LocalFolder final : public FileSet {
         add_files(entry.path(), path + "/");
       }
     }
-    return error;
+    if (error) throw system_error(folder, "cannot list the folder", error.value());
   }
 
   std::string name_;

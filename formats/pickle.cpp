@@ -218,7 +218,7 @@ Pickle::Pickle(std::string content, std::string where, const std::function<bool(
 
 const Pickle::Value& Pickle::expect(const Value& value, Kind kind, size_t items) const {
   if (value.kind != kind || value.items.size() < items) malformed("it has a value of an unexpected kind");
-  return value;
+  return value;  // NOLINT(bugprone-return-const-ref-from-parameter): this pickle owns it.
 }
 
 void Pickle::malformed(std::string_view problem) const {

@@ -120,6 +120,7 @@ void print_types_by_role(const Artifact& artifact) {
   std::vector<std::vector<std::string>> rows;
   for (const auto& [role, row] : roles) {
     std::vector<std::string> parts;
+    parts.reserve(row.counts.size());
     for (const auto& [key, count] : row.counts) parts.push_back(fmt::format("{} {}", count, name_of(key.second)));
     rows.push_back({row.name, fmt::format("{}", fmt::join(parts, ", "))});
   }

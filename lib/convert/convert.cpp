@@ -176,6 +176,7 @@ Conversion plan_conversion(const Checkpoint& source, const Model& model, const C
   if (options.verify && options.packaging.part)
     throw Error("--verify", "one part of a split model cannot be run", "Use `lfmtool verify` once all parts are there");
   std::vector<CalibratedOutput> outputs;
+  outputs.reserve(options.recipes.size());
   for (const Recipe& recipe : options.recipes) outputs.push_back({model, recipe});
   Conversion conversion{lay_out_all(source, outputs, options),
                         options.packaging.compress || options.calibration ||

@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <charconv>
 #include <condition_variable>
 #include <cstdlib>
 #include <cstring>
@@ -42,7 +43,9 @@ struct Exchange::State {
     const std::lock_guard lock(self->mutex);
     if (self->has_headers) return size;  // A trailer.
     if (line.starts_with("HTTP/")) {
-      self->response = {std::atoi(std::string(line.substr(std::min(line.find(' '), line.size()))).c_str()), {}};
+      const std::string_view status = trimmed(line.substr(std::min(line.find(' '), line.size())));
+      self->response = {};
+      std::from_chars(status.data(), status.data() + status.size(), self->response.status);
     } else if (const size_t colon = line.find(':'); colon != std::string_view::npos) {
       self->response.headers[lowercase(line.substr(0, colon))] = trimmed(line.substr(colon + 1));
     } else if (line.empty() && self->response.status >= 200) {

@@ -28,7 +28,7 @@ std::optional<std::string> pick_nanochat_step(const FileSet& files, Findings& fi
     if (!step_of(file.path).empty()) paths.push_back(file.path);
   }
   if (paths.empty()) return std::nullopt;
-  const std::string last = std::ranges::max(
+  std::string last = std::ranges::max(
       paths, {}, [](const std::string& path) { return std::pair(step_of(path).size(), step_of(path)); });
   if (paths.size() > 1) {
     findings.add("stray-weights", Severity::Note, files.name(),

@@ -259,6 +259,7 @@ TokenId image_token_of(const Vision& vision, const Vocabulary& vocabulary) {
 std::vector<std::string> markers_of(const Vision& vision, const Tiling& tiling) {
   const VisionFamily& family = vision.family();
   std::vector<std::string> markers;
+  markers.reserve(tiling.grid.area() + 1);
   for (int64_t i = 0; i < tiling.grid.area(); ++i)
     markers.push_back(
         fmt::format(fmt::runtime(family.tile_token), i / tiling.grid.width + 1, i % tiling.grid.width + 1));

@@ -95,7 +95,8 @@ TokenId Sampler::pick(std::span<const float> logits, std::span<const TokenId> co
   for (const Candidate& candidate : candidates_) total += candidate.weight;
   double left = total * std::ldexp(static_cast<double>(random_() >> 11), -53);
   for (const Candidate& candidate : candidates_) {
-    if ((left -= candidate.weight) < 0) return candidate.id;
+    left -= candidate.weight;
+    if (left < 0) return candidate.id;
   }
   return best;
 }

@@ -1,4 +1,6 @@
 // Containers that are malformed, the frozen bundle format, and output that is whole or absent.
+#include <sys/fsuid.h>
+
 #include <algorithm>
 #include <cmath>
 #include <functional>
@@ -241,6 +243,20 @@ TEST(Json, ReadsAsPythonDoes) {
   EXPECT_EQ(limits, Json::array({-HUGE_VAL, HUGE_VAL}));
   EXPECT_TRUE(testing::refuses([] { parse_json_object("{} 1", "x.json"); }, {"x.json", "not valid"}));
   EXPECT_TRUE(testing::refuses([] { parse_json_object("[]", "x.json"); }, {"not an object"}));
+}
+
+TEST(LocalFolder, NamesAPartOfTheModelThatItCannotList) {
+  namespace fs = std::filesystem;
+  const testing::TempDir folder;
+  const fs::path templates = folder / "additional_chat_templates";
+  fs::permissions(folder.path(), fs::perms::all);
+  fs::create_directory(templates);
+  fs::permissions(templates, fs::perms::none);
+  const uid_t user = setfsuid(65534);  // Root could list it anyway.
+  EXPECT_TRUE(
+      testing::refuses([&] { open_local_folder(folder.path()); }, {"additional_chat_templates", "cannot list"}));
+  setfsuid(user);
+  fs::permissions(templates, fs::perms::owner_all);
 }
 
 }  // namespace

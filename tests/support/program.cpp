@@ -9,6 +9,7 @@ namespace lfm::testing {
 
 Printed run_program(const std::filesystem::path& folder, const std::string& arguments, const std::string& before) {
   const TempDir logs;
+  // NOLINTNEXTLINE(bugprone-command-processor): tests use pipes and redirections.
   const int status = std::system(fmt::format("cd '{0}' && {{ {1} '{2}' {3}; }} </dev/null >'{4}/out' 2>'{4}/err'",
                                              folder.string(), before, LFM_PROGRAM, arguments, logs.path().string())
                                      .c_str());

@@ -35,7 +35,7 @@ struct Fault {
 
 template <class T>
 std::function<void(Gguf&)> set(const char* key, T value) {
-  return [=](Gguf& file) { file.metadata.set(key, value); };
+  return [key, value = std::move(value)](Gguf& file) { file.metadata.set(key, value); };
 }
 
 std::function<void(Gguf&)> swap(const char* a, const char* b) {

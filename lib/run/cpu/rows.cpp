@@ -18,7 +18,7 @@ namespace lfm::HWY_NAMESPACE {
 /// Highway's `Exp` spends half as long again on those ends.
 template <class D>
 HWY_INLINE hn::Vec<D> bounded_exp(D d, hn::Vec<D> x) {
-  // These keep a NaN. One selection of a `CopySign` would too, but gives wrong values with clang 14 on AVX-512.
+  // These keep a NaN.
   x = hn::IfThenElse(hn::Gt(x, hn::Set(d, 87.0F)), hn::Set(d, 87.0F), x);
   x = hn::IfThenElse(hn::Lt(x, hn::Set(d, -87.0F)), hn::Set(d, -87.0F), x);
   const auto magic = hn::Set(d, 0x1.8p23F + 127), shifted = hn::MulAdd(x, hn::Set(d, 1.44269504F), magic);

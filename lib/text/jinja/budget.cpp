@@ -22,8 +22,9 @@ Budget::~Budget() { spent_bytes.reset(); }
 void spend_steps(uint64_t steps) { spend_bytes(steps * kBytesPerStep); }
 
 void spend_bytes(uint64_t bytes) {
-  if (spent_bytes && (*spent_bytes += bytes) > limits::kTemplateSteps * kBytesPerStep)
-    fail("the template takes too many steps");
+  if (!spent_bytes) return;
+  *spent_bytes += bytes;
+  if (*spent_bytes > limits::kTemplateSteps * kBytesPerStep) fail("the template takes too many steps");
 }
 
 }  // namespace lfm::jinja

@@ -168,7 +168,9 @@ std::string percent_format(const std::string& pattern, const Items& values) {
   std::string out;
   size_t used = 0;
   for (size_t i = 0; i < pattern.size(); ++i) {
-    if (pattern[i] != '%' || pattern[++i] == '%') {
+    const bool is_marked = pattern[i] == '%';
+    if (is_marked) ++i;
+    if (!is_marked || pattern[i] == '%') {
       out += pattern[i];
       continue;
     }

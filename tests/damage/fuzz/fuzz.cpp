@@ -34,8 +34,7 @@ extern "C" int LLVMFuzzerInitialize(int* /*argc*/, char*** /*argv*/) {
 extern "C" int LLVMFuzzerTestOneInput(const char* data, size_t size) {
   try {
     parser->use({data, size});
-  } catch (const lfm::Error&) {
-    // A refusal is a right answer.
+  } catch (const lfm::Error&) {  // NOLINT(bugprone-empty-catch): a refusal is a right answer.
   }
   return 0;
 }
