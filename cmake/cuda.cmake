@@ -1,5 +1,5 @@
 # Enables CUDA if a recent enough nvcc is there and works with the host compiler.
-find_package(CUDAToolkit 12 QUIET)
+find_package(CUDAToolkit 13 QUIET)
 if(CUDAToolkit_FOUND AND TARGET CUDA::cublas)
   include(CheckLanguage)
   check_language(CUDA)

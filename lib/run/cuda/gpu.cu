@@ -249,8 +249,7 @@ class CudaGpu final : public Gpu {
 
   Capacity capacity_{attribute(cudaDevAttrMultiProcessorCount), attribute(cudaDevAttrL2CacheSize)};
   int shared_limit_ = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin);
-  /// Recordings keep overlapping launches from CUDA 12.3 on.
-  bool overlaps_ = CUDART_VERSION >= 12030 && attribute(cudaDevAttrComputeCapabilityMajor) >= 9;
+  bool overlaps_ = attribute(cudaDevAttrComputeCapabilityMajor) >= 9;
   Cublas cublas_;
   std::shared_ptr<CUstream_st> stream_;
   std::shared_ptr<cublasContext> handle_;
